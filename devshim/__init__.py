@@ -1,0 +1,58 @@
+"""Run PyTorch programs written for NVIDIA GPUs, unedited, on the hardware you have."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from devshim.errors import DevshimError
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["DevshimError", "device", "patch", "unpatch"]
+__version__ = "0.1.0"
+
+
+def patch(
+    *,
+    backend: str | None = None,
+    device: int | None = None,
+    exclude: str | Iterable[str] | None = None,
+    include: str | Iterable[str] | None = None,
+    strict: bool | None = None,
+    quiet: bool | None = None,
+    verbose: bool | None = None,
+) -> None:
+    """Make CUDA code run on the best device here, from now on, in this process and its children.
+
+    The arguments are the options of `devshim run`. One that is left out is read from its
+    DEVSHIM_<NAME> variable. Calling this again is harmless.
+    """
+    from devshim import in_process
+
+    given = {"backend": backend, "device": device, "exclude": exclude, "include": include}
+    in_process.patch(sys._getframe(1), given | {"strict": strict, "quiet": quiet, "verbose": verbose})
+
+
+def unpatch() -> None:
+    """Undo `patch()` or `devshim run`. Code that was rewritten behaves as it was written."""
+    from devshim import activation
+
+    activation.deactivate()
+
+
+def device() -> torch.device:
+    """The device that "cuda" stands for, or would stand for after `patch()`."""
+    from devshim import in_process
+
+    return in_process.real_device()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    patch()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    unpatch()

@@ -1,0 +1,54 @@
+"""Turns devshim on and off in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+from devshim import plugins
+from devshim import session as sessions
+from devshim.import_watch import ImportWatch
+from devshim.patcher import Patcher
+from devshim.rewrite import loader
+from devshim.session import Session
+from devshim.state import state
+
+patcher = Patcher()
+
+
+def activate(session: Session) -> None:
+    """Rewrite what is imported from now on, and adapt torch when it is imported."""
+    state.session, state.options = session, session.options
+    if session.detection.native:
+        return
+    loader.install(patcher)
+    watch = ImportWatch(patcher)
+    watch.after_import("torch", lambda torch: _adapt_torch(session))
+    for patch in map(plugins.load_patch, session.patch_modules):
+        state.stand_ins.update(patch.stand_ins)
+        for name, apply in patch.after_import.items():
+            _schedule(watch, name, apply)
+
+
+def deactivate() -> None:
+    patcher.undo()
+    sessions.export({sessions.VARIABLE: None})
+    state.reset()
+
+
+def _schedule(watch: ImportWatch, name: str, apply: Callable[[ModuleType, Patcher], None]) -> None:
+    def wait(torch: ModuleType | None = None) -> None:
+        watch.after_import(name, lambda module: apply(module, patcher))
+
+    if name.startswith("torch."):
+        # torch imports much of itself, and is not fit to be patched until it has finished.
+        watch.after_import("torch", wait)
+    else:
+        wait()
+
+
+def _adapt_torch(session: Session) -> None:
+    from devshim.runtime import install
+
+    state.loaded_target = plugins.load_backend(session.backend_module).load(session.detection.details)
+    install.install(patcher)

@@ -1,0 +1,45 @@
+"""The per-user cache. Everything in it is disposable, so a failure to read or write it is a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+
+# `clear` removes these and nothing else, since DEVSHIM_CACHE_DIR may name a folder with other files.
+SECTIONS = {"devshim-bytecode": "rewritten code", "devshim-probes": "device checks"}
+
+
+def folder() -> str:
+    if chosen := os.environ.get("DEVSHIM_CACHE_DIR"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_cache_dir("devshim", appauthor=False)
+
+
+def read(path: str, key: bytes) -> bytes | None:
+    """What `write` stored at this path under this key, if it is there and whole."""
+    try:
+        with open(path, "rb") as file:
+            checksum, content = file.read(4), file.read()
+    except OSError:
+        return None
+    return content[len(key) :] if content.startswith(key) and checksum == _checksum(content) else None
+
+
+def write(path: str, key: bytes, data: bytes) -> None:
+    # Written by rename, so that another process never reads half a file.
+    partial = f"{path}.{os.urandom(6).hex()}"
+    try:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(_checksum(key + data) + key + data)
+        os.replace(partial, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")

@@ -1,0 +1,111 @@
+"""The `devshim` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from devshim import __version__, cache
+from devshim.errors import DevshimError, UsageError
+from devshim.notices import say
+from devshim.options import read_options
+
+_RUN_USAGE = "devshim run [options] (script.py | -m module | -c code | command) [arguments]"
+_RUN_OPTIONS = [
+    ("--backend", "NAME", "use this backend instead of the best one here"),
+    ("--device", "N", "use the backend's device number N"),
+    ("--exclude", "MODULE", "do not rewrite this module or package (repeatable)"),
+    ("--include", "MODULE", "rewrite this module or package, though it is device-aware (repeatable)"),
+    ("--strict", None, "stop at a fallback or a change of precision"),
+    ("--quiet", None, "do not name the device"),
+    ("--verbose", None, "show what is rewritten, and each decision"),
+]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if arguments[:1] == ["run"]:
+            return _run(arguments[1:])
+        parser = _main_parser()
+        parsed = parser.parse_args(arguments)
+        if parsed.command is None:
+            parser.print_help()
+            return 0
+        return _cache(clear=parsed.action == "clear")
+    except DevshimError as error:
+        say(f"error: {error}")
+        return 2
+
+
+def _main_parser() -> _Parser:
+    parser = _Parser(
+        prog="devshim", description="Run PyTorch programs written for NVIDIA GPUs on the hardware you have."
+    )
+    parser.add_argument("--version", action="version", version=f"devshim {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands.add_parser("run", help="run a script, a module or a command, unedited")
+    caches = commands.add_parser("cache", help="show where the caches are and how large, or clear them")
+    caches.add_argument("action", nargs="?", choices=["clear"])
+    return parser
+
+
+def _run(arguments: list[str]) -> int:
+    from devshim.launch import launcher
+
+    parser = _Parser(
+        prog="devshim run",
+        usage=_RUN_USAGE,
+        description="Run a program as `python` would, or any command, with CUDA mapped onto the best device.",
+        epilog="Each option can also be given as a variable, such as DEVSHIM_BACKEND=cpu or DEVSHIM_QUIET=1.",
+        allow_abbrev=False,
+    )
+    for flag, value, text in _RUN_OPTIONS:
+        action = "store_true" if value is None else "append" if value == "MODULE" else "store"
+        parser.add_argument(flag, action=action, default=None, help=text, **({"metavar": value} if value else {}))  # type: ignore[arg-type]
+    ours, program = _split_at_program(arguments)
+    parsed, unknown = parser.parse_known_args(ours)
+    if unknown and not unknown[0].startswith("--"):
+        raise UsageError(f"unknown option {unknown[0]}; give Python's own as in `devshim run python -u train.py`")
+    if unknown:
+        parser.error(f"unknown option {unknown[0]}")
+    if not program:
+        raise UsageError(f"there is nothing to run; use `{_RUN_USAGE}`")
+    return launcher.run(program, read_options(vars(parsed)))
+
+
+def _split_at_program(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Everything from the script's name on belongs to the script, however much it looks like ours."""
+    take_values = {flag for flag, value, _ in _RUN_OPTIONS if value}
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-"):
+        if arguments[at] == "--":
+            return arguments[:at], arguments[at + 1 :]
+        if arguments[at] == "-" or arguments[at].startswith(("-m", "-c")):
+            break
+        at += 2 if arguments[at] in take_values else 1
+    return arguments[:at], arguments[at:]
+
+
+def _cache(clear: bool) -> int:
+    import shutil
+
+    print(cache.folder())
+    for section, contents in cache.SECTIONS.items():
+        path = os.path.join(cache.folder(), section)
+        sizes = [entry.stat().st_size for entry in os.scandir(path)] if os.path.isdir(path) else []
+        if clear and os.path.isdir(path):
+            try:
+                shutil.rmtree(path)
+            except OSError as error:
+                raise DevshimError(f"cannot clear {path}: {error.strerror}; remove it as its owner") from error
+        print(f"  {contents}: {'removed ' if clear else ''}{len(sizes)} files, {sum(sizes) / 1e6:.2f} MB")
+    return 0

@@ -1,0 +1,1 @@
+"""The `torch.cuda` that the program sees where there is no CUDA."""

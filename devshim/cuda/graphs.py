@@ -1,0 +1,127 @@
+"""CUDA graphs: capture records the operators, and replay runs them again into the same tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from devshim.errors import NeedsCudaError
+from devshim.notices import located
+
+_pool_numbers = itertools.count(1)
+_capturing: list[CUDAGraph] = []
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[Callable[..., Any], Any, Any, list[torch.Tensor]]] = []
+        # Capture on a GPU runs nothing, so whatever it wrote here has to be put back.
+        self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._produced: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten._local_scalar_dense.default and _identity(args[0]) in self._produced:
+            raise NeedsCudaError(located("a tensor's value was read while a graph was captured; CUDA forbids that too"))
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        written = list(_written(func, args, kwargs))
+        self.overwritten += [(tensor.detach(), tensor.clone()) for tensor in written]
+        result = func(*args, **kwargs)
+        outputs = _tensors(result)
+        self._produced.update(map(_identity, outputs + written))
+        if outputs or written:
+            # Aliases keep the shapes that the tensors have now.
+            self.steps.append((func, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, outputs))))
+        return result
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
+    for at, argument in enumerate(func._schema.arguments):
+        # Batch norm's schema does not say that it updates its statistics.
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in ("running_mean", "running_var"):
+            yield from _tensors(args[at] if at < len(args) else kwargs.get(argument.name))
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _identity(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views, where the device lets storage be seen."""
+    return tensor.untyped_storage().data_ptr() if tensor.is_cpu and not tensor.is_sparse else id(tensor)
+
+
+class CUDAGraph:
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._recorder: _Recorder | None = None
+        self._pool = graph_pool_handle()
+
+    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._recorder = _Recorder()
+        self._recorder.__enter__()
+        _capturing.append(self)
+
+    def capture_end(self) -> None:
+        recorder = self._captured()
+        _capturing.remove(self)
+        recorder.__exit__(None, None, None)
+        with torch.inference_mode():
+            while recorder.overwritten:
+                tensor, before = recorder.overwritten.pop()
+                tensor.data.copy_(before)
+
+    def replay(self) -> None:
+        # The steps lie below autograd and autocast, and a replay is invisible to both.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, outputs in self._captured().steps:
+                for output, value in zip(outputs, _tensors(func(*args, **kwargs)), strict=True):
+                    if _identity(output) != _identity(value):
+                        output.data.copy_(value)
+
+    def reset(self) -> None:
+        self._recorder = None
+
+    def pool(self) -> tuple[int, int]:
+        return self._pool
+
+    def instantiate(self) -> None:
+        self._captured()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """A replay draws from whichever generator the operator was given."""
+
+    def _captured(self) -> _Recorder:
+        if self._recorder is None:
+            raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
+        return self._recorder
+
+
+class graph:
+    def __init__(self, cuda_graph: CUDAGraph, *args: Any, **kwargs: Any) -> None:
+        self.cuda_graph = cuda_graph
+
+    def __enter__(self) -> None:
+        self.cuda_graph.capture_begin()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.cuda_graph.capture_end()
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    return 0, next(_pool_numbers)
+
+
+def is_current_stream_capturing() -> bool:
+    return bool(_capturing)
+
+
+def make_graphed_callables(callables: Any, sample_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Graphing saves only the cost of launching kernels, so the callables serve as they are."""
+    return callables

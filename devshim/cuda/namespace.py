@@ -1,0 +1,129 @@
+"""Every public name of `torch.cuda`, with what the program finds there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from devshim.cuda import devices, graphs, memory, random, streams, tensor_types
+from devshim.errors import NeedsCudaError
+from devshim.notices import located
+from devshim.rewrite.torch_names import is_cuda_module
+from devshim.runtime import placement, views
+from devshim.state import state
+
+# These tune, or report to, parts of CUDA that are not here. No result depends on them.
+NO_EFFECT = """
+    empty_cache ipc_collect reset_accumulated_memory_stats reset_accumulated_host_memory_stats
+    reset_peak_host_memory_stats set_per_process_memory_fraction set_sync_debug_mode caching_allocator_enable
+    nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end profiler.init profiler.start profiler.stop
+    memory._record_memory_history memory._set_allocator_settings
+""".split()
+_EMPTY_CONTEXTS = "nvtx.range profiler.profile caching_allocator_disabled use_mem_pool".split()
+# These need no device.
+UNCHANGED = "has_half has_magma cudaStatus check_error get_gencode_flags".split()
+
+_REFUSED_BECAUSE = {
+    "reads NVIDIA's own sensors": "clock_rate memory_usage power_draw temperature utilization",
+    "works on CUDA's caching allocator": """
+        caching_allocator_alloc caching_allocator_delete change_current_allocator CUDAPluggableAllocator
+        MemPool MemPoolContext get_allocator_backend memory_snapshot host_memory_stats host_memory_stats_as_nested_dict
+    """,
+    "hands out or takes a raw CUDA handle": """
+        current_blas_handle current_solver_handle ExternalStream get_stream_from_external GreenContext
+    """,
+}
+REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name in names.split()}
+
+
+def overrides() -> dict[str, Any]:
+    """The program's values, by their full names."""
+    cuda: dict[str, Any] = {
+        name: value
+        for module in (devices, graphs, memory, random, streams)
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+    }
+    cuda["device"] = cuda.pop("device_scope")
+    # Each name gets an object of its own, which `unpatch()` can trace back to the real one.
+    cuda |= {name: _returning(None) for name in NO_EFFECT}
+    cuda |= {name: functools.partial(_empty_context) for name in _EMPTY_CONTEXTS}
+    cuda |= {
+        "default_generators": (state.target.generator(),),
+        "get_per_process_memory_fraction": _returning(1.0),
+        "get_sync_debug_mode": _returning(0),
+        "cudart": _returning(SimpleNamespace(cudaProfilerStart=_returning(0), cudaProfilerStop=_returning(0))),
+        "nccl.is_available": _returning(False),
+        "nccl.version": _returning((2, 20, 5)),
+    }
+    # torch.cuda.memory.empty_cache is torch.cuda.empty_cache, and so on.
+    for module in ("graphs", "memory", "random", "streams"):
+        cuda |= {f"{module}.{name}": cuda[name] for name in vars(getattr(torch.cuda, module)).keys() & cuda.keys()}
+    real_type = state.target.device.type
+    return {f"torch.cuda.{name}": value for name, value in cuda.items()} | {
+        # Programs split and compare these. They are the versions that torch 2.4.1 came with.
+        "torch.version.cuda": torch.version.cuda or "12.4",
+        "torch.backends.cudnn.version": _returning(90100),
+        "torch.backends.cudnn.is_available": _returning(True),
+        "torch.backends.cuda.is_built": _returning(True),
+        "torch.distributed.is_nccl_available": lambda: torch.distributed.is_available(),
+        "torch.is_autocast_enabled": lambda device_type="cuda": torch.is_autocast_enabled(_real_type(device_type)),
+        "torch.get_autocast_dtype": _autocast_dtype,
+        "torch.get_autocast_gpu_dtype": lambda: _autocast_dtype("cuda"),
+        "torch.get_device_module": lambda device=None: views.view(
+            torch.cuda
+            if device is None or torch.device(device).type == real_type != "cpu"
+            else torch.get_device_module(device)
+        ),
+    }
+
+
+def substitute(module: str, name: str, real: Any) -> Any:
+    """The program's value for a name that `overrides` lacks."""
+    if module == "torch.cuda" and tensor_types.NAME.fullmatch(name):
+        return tensor_types.stand_in(name)
+    if module == "torch.cuda" and name.endswith("Storage") and state.target.device.type == "cpu":
+        return getattr(torch, name, real)
+    is_api = callable(real) and is_cuda_module(getattr(real, "__module__", None) or "") and not name.startswith("_")
+    if (
+        not is_cuda_module(module)
+        or not is_api
+        or name in UNCHANGED
+        or (isinstance(real, type) and issubclass(real, Exception))
+    ):
+        return real
+    return _refusing(f"{module}.{name}", REFUSED.get(name, "needs NVIDIA's driver"), isinstance(real, type))
+
+
+def _refusing(name: str, reason: str, is_class: bool) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NeedsCudaError(
+            located(
+                f"{name} {reason}, and this program runs on {state.target.name}; remove the call, or use an NVIDIA GPU"
+            )
+        )
+
+    return type(name.rpartition(".")[2], (), {"__init__": refuse, "create": refuse}) if is_class else refuse
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@contextlib.contextmanager
+def _empty_context(*args: Any, **kwargs: Any) -> Any:
+    yield
+
+
+def _real_type(device_type: str) -> str:
+    return state.target.device.type if device_type == "cuda" and placement.cuda_visible() else device_type
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype:
+    real = _real_type(device_type)
+    return torch.get_autocast_dtype(real if torch.is_autocast_enabled(real) else device_type)

@@ -1,0 +1,123 @@
+"""`devshim.patch()`: starts a session from inside a program that is already running."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from devshim import activation, plugins
+from devshim import session as sessions
+from devshim.errors import UsageError
+from devshim.notices import say
+from devshim.options import read_options
+from devshim.rewrite import scope
+from devshim.runtime import call_sites, compiled_code
+from devshim.selection import plan_session
+from devshim.session import Session
+from devshim.state import state
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_LISTED = 5
+
+
+def patch(caller: FrameType, given: Mapping[str, Any]) -> None:
+    if state.session is not None:
+        _update(state.session, given)
+        return
+    session = plan_session(read_options(given))
+    _export(session)
+    if not session.options.quiet:
+        say(session.banner)
+    try:
+        activation.activate(session)
+        if not session.detection.native:
+            _reach_compiled_code(caller)
+    except BaseException:
+        activation.deactivate()
+        raise
+
+
+def real_device() -> torch.device:
+    session = state.session or plan_session(read_options({}))
+    import torch
+
+    if session.detection.native:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    target = state.loaded_target or plugins.load_backend(session.backend_module).load(session.detection.details)
+    return target.device
+
+
+def _export(session: Session) -> None:
+    before = sessions.export(session.environment())
+    activation.patcher.on_undo(lambda: sessions.export(before))
+
+
+def _update(session: Session, given: Mapping[str, Any]) -> None:
+    options = read_options(given, session.options)
+    if options == session.options:
+        return
+    in_use = plugins.load_backend(session.backend_module).name
+    if options.backend not in (None, in_use) or (options.device or 0) != (session.options.device or 0):
+        raise UsageError(
+            f"devshim is already using the {in_use} backend; call devshim.unpatch() before changing device"
+        )
+    state.session, state.options = session._replace(options=options), options
+    _export(state.session)
+
+
+def _reach_compiled_code(caller: FrameType) -> None:
+    missed: list[str] = []
+
+    def reach(namespace: dict[str, Any], path: str) -> None:
+        lines = compiled_code.reach(namespace, path, call_sites.source_tree(path))
+        missed.extend(f"{os.path.basename(path)}:{line}" for line in lines)
+
+    # The caller, and whatever called or imported it, have yet to finish.
+    running: dict[str, FrameType] = {}
+    frame: FrameType | None = caller
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if frame is caller or (
+            not scope.is_installed(path) and scope.wants_file(str(frame.f_globals.get("__name__")), path)
+        ):
+            running[path] = frame
+        frame = frame.f_back
+    for path, frame in running.items():
+        if not str(frame.f_globals.get("__name__")).startswith("devshim"):
+            reach(frame.f_globals, path)
+    earlier = [(name, module) for name, module in list(sys.modules.items()) if _has_cuda_code(name, module)]
+    earlier = [(name, module) for name, module in earlier if module.__file__ not in running]
+    for _, module in earlier:
+        reach(vars(module), str(module.__file__))
+
+    parts = []
+    if earlier:
+        parts.append(f"imported before patch(), so not rewritten: {_listed([name for name, _ in earlier])}")
+    if missed:
+        parts.append(f"already compiled, so these lines see the real device: {_listed(missed)}")
+    if parts:
+        say(f"{'; '.join(parts)}. Moves, factories and torch.cuda work there. For the rest, use `devshim run`")
+
+
+def _has_cuda_code(name: str, module: ModuleType) -> bool:
+    path = vars(module).get("__file__") if type(module) is ModuleType and "torch" in sys.modules else None
+    if not isinstance(path, str) or not path.endswith(".py") or not scope.wants_file(name, path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError:
+        return False  # Its source has gone, or is inside an archive.
+    return b"cuda" in source and (b"torch" in source or not scope.is_installed(path))
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    if more <= 0 or state.options.verbose:
+        return ", ".join(items)
+    return f"{', '.join(items[:_MOST_LISTED])} and {more} more"

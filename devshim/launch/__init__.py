@@ -1,0 +1,1 @@
+"""Starting a program, and its Python children, under devshim."""

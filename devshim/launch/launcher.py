@@ -1,0 +1,84 @@
+"""`devshim run`: hands the session to the real interpreter or command, then gets out of the way."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+from importlib.util import find_spec
+
+from devshim import session as sessions
+from devshim.errors import UsageError
+from devshim.notices import say
+from devshim.options import Options
+from devshim.selection import plan_session
+
+_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
+
+
+def run(program: list[str], options: Options) -> int:
+    command = _command_line(program)
+    session = plan_session(options)
+    sessions.export(session.environment())
+    if not options.quiet:
+        say(session.banner)
+    try:
+        return _wait_for(command) if sys.platform == "win32" else _become(command)
+    except OSError as error:
+        raise UsageError(
+            f"cannot start {program[0]!r}: {error.strerror}; if it is a script, name its interpreter first"
+        ) from error
+
+
+def _command_line(program: list[str]) -> list[str]:
+    name = program[0]
+    python = [sys.executable, *_interpreter_flags(), *program]
+    if program in (["-m"], ["-c"]):
+        raise UsageError(f"{name} needs an argument, as in `devshim run -m package.train`")
+    if name == "-" or name.startswith(("-m", "-c")) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return python
+    if name.lower().endswith(".ipynb"):
+        raise UsageError(f"{name!r} is a notebook; put `%load_ext devshim` in its first cell and run it in Jupyter")
+    if name.lower().endswith(_PYTHON_SUFFIXES):
+        if not os.path.exists(name):
+            raise UsageError(f"there is no script {name!r}; check the name, or give its path from {os.getcwd()}")
+        return python
+    if executable := _find_command(name):
+        return [executable, *program[1:]]
+    if name.lower().endswith((".sh", ".bash")) and os.path.isfile(name):
+        raise UsageError(f"{name!r} is a shell script; put its shell first, as in `devshim run bash go.sh`")
+    if os.path.isdir(name):
+        raise UsageError(f"{name!r} is a folder with no __main__.py; name the script in it that you want to run")
+    if os.path.exists(name):
+        return python
+    raise UsageError(f"there is no script or command {name!r}; check the name, or give its full path")
+
+
+def _find_command(name: str) -> str | None:
+    # Commands beside this interpreter use its torch, and are found without activating the environment.
+    beside = shutil.which(name, path=os.path.dirname(sys.executable)) if find_spec("torch") else None
+    return beside or shutil.which(name)
+
+
+def _interpreter_flags() -> list[str]:
+    """The -O of `python -O -m devshim run ...`."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return before[:-2] if before[-2:] == ["-m", "devshim"] else []
+
+
+def _become(command: list[str]) -> int:
+    # Python ignores these at start-up, and the command would inherit that.
+    for name in ("SIGPIPE", "SIGXFSZ"):
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execv(command[0], command)
+
+
+def _wait_for(command: list[str]) -> int:
+    import subprocess
+
+    # Windows has no exec. Ctrl-C reaches the child through the console, and the child decides.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    status = subprocess.call(command)
+    # sys.exit takes a signed number, and the status of a crash has its top bit set.
+    return status - 2**32 if status >= 2**31 else status

@@ -1,0 +1,48 @@
+"""What devshim says to the user, always on stderr."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from devshim.errors import DevshimError
+from devshim.state import state
+
+_said: set[str] = set()
+_NOT_THE_PROGRAM = {"devshim", "torch", "triton", "contextlib", "functools", "importlib", "pickle"}
+
+
+def say(message: str) -> None:
+    if sys.stderr is not None:
+        # Paths and names come from outside, and must not reach the terminal as control codes.
+        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
+        sys.stderr.write(f"devshim: {text}\n")
+
+
+def say_once(message: str, topic: str | None = None) -> None:
+    if (topic or message) not in _said:
+        _said.add(topic or message)
+        say(located(message))
+
+
+def report_compromise(message: str) -> None:
+    """Say once that precision changed or an operator fell back. Under --strict, stop instead."""
+    if state.options.strict:
+        raise DevshimError(located(message) + "; leave out --strict to allow this")
+    say_once(message)
+
+
+def located(message: str) -> str:
+    """Put the program's current file and line in front of a message."""
+    frame = next(program_frames(), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}: {message}" if frame else message
+
+
+def program_frames() -> Iterator[FrameType]:
+    """The callers that belong to the user's program or its libraries, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_PROGRAM:
+            yield frame
+        frame = frame.f_back

@@ -1,0 +1,72 @@
+"""Finds backends and patches: those that ship with devshim, and other packages' entry points."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from devshim.backend import Backend
+from devshim.errors import DevshimError
+from devshim.patcher import Patcher
+
+
+class Patch(NamedTuple):
+    """An adaptation of one library. A patch's module has an instance named PATCH, and imports no torch."""
+
+    # For a module's name, what to do to that module once it is imported.
+    after_import: Mapping[str, Callable[[ModuleType, Patcher], None]] = {}
+    # For a CUDA-only package, what makes a stand-in for the named module of it when it is absent.
+    stand_ins: Mapping[str, Callable[[str], Any]] = {}
+
+
+def find_modules(kind: str) -> list[str]:
+    """The names of the modules that declare "backends" or "patches"."""
+    package = importlib.import_module(f"devshim.{kind}")
+    files = (name for folder in package.__path__ for name in os.listdir(folder))
+    stems = sorted({name.removesuffix(".py") for name in files if not name.startswith("_")})
+    return [f"devshim.{kind}.{stem}" for stem in stems if stem.isidentifier()] + _entry_points(f"devshim.{kind}")
+
+
+def load_backend(module: str) -> Backend:
+    backend: Backend = _declaration(module, "BACKEND")
+    return backend
+
+
+def load_patch(module: str) -> Patch:
+    patch: Patch = _declaration(module, "PATCH")
+    return patch
+
+
+def _declaration(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise DevshimError(
+            f"the plug-in {module} did not load ({type(error).__name__}: {error}); upgrade or uninstall its package"
+        ) from error
+
+
+def _entry_points(group: str) -> list[str]:
+    # Importing importlib.metadata would double the launcher's time, and plug-ins are rare.
+    if not any(f"[{group}]".encode() in table for table in _entry_point_tables()):
+        return []
+    from importlib.metadata import entry_points
+
+    return sorted({entry.module for entry in entry_points(group=group)})
+
+
+def _entry_point_tables() -> list[bytes]:
+    tables = []
+    for folder in sys.path:
+        with contextlib.suppress(OSError):  # Not every entry is a folder that can be listed.
+            for name in os.listdir(folder or "."):
+                path = os.path.join(folder, name, "entry_points.txt")
+                if name.endswith((".dist-info", ".egg-info")) and os.path.isfile(path):
+                    with open(path, "rb") as file:
+                        tables.append(file.read())
+    return tables

@@ -1,0 +1,148 @@
+"""Applies the transformer wherever Python turns a source file into code.
+
+The hook is `SourceFileLoader.get_code` itself, not a finder, so it also serves editable installs,
+`spec_from_file_location` and `reload`, and each module keeps its ordinary loader.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from devshim.notices import say
+from devshim.patcher import Patcher
+from devshim.rewrite import code_cache, scope
+from devshim.rewrite.code_cache import Compiled
+from devshim.state import state
+
+if TYPE_CHECKING:
+    import ast
+
+_ONLY_AST = 0x400  # ast.PyCF_ONLY_AST. A warm start never imports ast.
+_compile = builtins.compile
+
+
+def install(patcher: Patcher) -> None:
+    plain_get_code = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        try:
+            return _rewritten_module(self, fullname) or plain_get_code(self, fullname)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    patcher.set(SourceFileLoader, "get_code", get_code)
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Call before a bare `raise`, so that a syntax error reads exactly as Python's own."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+def rewrite_file(name: str, path: str, source: bytes) -> Compiled | None:
+    """The file's code, or None where Python should compile it as usual."""
+    if not scope.wants_source(name, path, source):
+        return None
+    compiled = code_cache.load(path, source)
+    if compiled is None:
+        compiled = compile_rewritten(source, path)
+        if compiled is None:
+            return None
+        code_cache.store(path, source, compiled)
+    show_remarks(path, compiled.remarks)
+    return compiled
+
+
+def rewrite_text(source: str | bytes, path: str) -> CodeType | None:
+    """Rewritten code for a script that is in no file, or None if it needs no rewriting."""
+    compiled = compile_rewritten(source, path) if scope.may_need_rewriting(source) else None
+    if compiled is None:
+        return None
+    show_remarks(path, compiled.remarks)
+    return compiled.code if compiled.changed else None
+
+
+def compile_rewritten(
+    source: str | bytes | ast.AST,
+    path: str,
+    mode: str = "exec",
+    flags: int = 0,
+    optimize: int = -1,
+    header: bool = True,
+) -> Compiled | None:
+    """None if the source does not compile: Python is left to say why, in its own words."""
+    from devshim.rewrite.transformer import transform
+
+    try:
+        tree = _compile(source, path, mode, flags | _ONLY_AST, dont_inherit=True)  # type: ignore[call-overload]
+        result = transform(tree, state.stand_ins, header)
+        code = _compile(tree, path, mode, flags, dont_inherit=True, optimize=optimize)
+    except (SyntaxError, ValueError):
+        return None
+    except RecursionError:
+        say(f"{path} is nested too deeply to rewrite; in it, moves work but torch.cuda is the real one")
+        return None
+    return Compiled(code, result.changed, result.remarks)
+
+
+def rewrite_tree(tree: ast.AST, path: str, namespace: dict[str, Any] | None = None) -> None:
+    """Rewrite in place, for a tool that compiles the tree itself and may know where it will run."""
+    from devshim import runtime
+    from devshim.rewrite.transformer import transform
+
+    result = transform(tree, state.stand_ins, namespace is None, module_names(namespace or {}))
+    if namespace is not None and result.changed:
+        namespace["__devshim__"] = runtime
+    show_remarks(path, result.remarks)
+
+
+def module_names(namespace: dict[str, Any]) -> dict[str, str]:
+    """The full name of each module in a namespace: what source that runs there cannot tell itself."""
+    return {name: value.__name__ for name, value in list(namespace.items()) if issubclass(type(value), ModuleType)}
+
+
+def show_remarks(path: str, remarks: Iterable[tuple[int, str]]) -> None:
+    if state.options.verbose:
+        shown = path.removeprefix(os.getcwd() + os.sep)
+        for line, remark in remarks:
+            say(f"{shown}:{line}: {remark}")
+
+
+def _rewritten_module(loader: SourceFileLoader, name: str) -> CodeType | None:
+    path = os.fspath(loader.path)
+    if state.session is None or not scope.wants_file(name or loader.name, path):
+        return None
+    try:
+        source = loader.get_data(path)
+    except OSError:
+        return None  # The plain loader raises it again.
+    if type(loader).source_to_code is not SourceFileLoader.source_to_code:
+        return _after_other_rewriter(loader, path, source) if b"cuda" in source or b"torch" in source else None
+    compiled = rewrite_file(name, path, source)
+    return compiled.code if compiled else None
+
+
+def _after_other_rewriter(loader: SourceFileLoader, path: str, source: bytes) -> CodeType:
+    """typeguard, beartype and jaxtyping rewrite too. Take their tree as they compile it, uncached."""
+    outer = builtins.compile
+
+    def compile_both(tree: Any, filename: Any, mode: str, flags: int = 0, *args: Any, **kwargs: Any) -> Any:
+        compiled = None
+        if filename == path and not flags & _ONLY_AST:
+            compiled = compile_rewritten(tree, path, mode, flags)
+        if compiled is None:
+            return outer(tree, filename, mode, flags, *args[1:], **{**kwargs, "dont_inherit": True})
+        show_remarks(path, compiled.remarks)
+        return compiled.code
+
+    vars(builtins)["compile"] = compile_both
+    try:
+        return loader.source_to_code(source, path)
+    finally:
+        vars(builtins)["compile"] = outer

@@ -1,0 +1,34 @@
+"""The names in torch that the rewrite and the run time must agree on."""
+
+from __future__ import annotations
+
+# For each module, the names at which the program sees something other than the truth.
+VIEWED = {
+    "torch": {"cuda", "is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype", "get_device_module"},
+    "torch.version": {"cuda"},
+    "torch.backends.cuda": {"is_built"},
+    "torch.backends.cudnn": {"is_available", "version"},
+    "torch.distributed": {"is_nccl_available"},
+}
+# These pass `device=` on to the program's own code, or want the word "cuda" itself.
+_NOT_FACTORIES = {"device", "load", "autocast", "GradScaler", "compile", "vmap", "cond"}
+_FACTORY_MODULES = {"torch", "torch.nn", "torch.fft", "torch.nested", "torch.sparse", "torch.signal.windows"}
+_OTHER_FACTORIES = {"torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader", "torch.nn.utils.skip_init"}
+FACTORY_METHODS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
+SIXTEEN_BIT = {"torch.float16", "torch.half", "torch.bfloat16"}
+
+
+def is_viewed(name: str) -> bool:
+    module, _, attribute = name.rpartition(".")
+    return attribute in VIEWED.get(module, ()) or is_cuda_module(module)
+
+
+def is_cuda_module(name: str) -> bool:
+    # torch.cuda.amp is patched where it stands, so that its classes stay the real ones.
+    return f"{name}.".startswith("torch.cuda.") and not f"{name}.".startswith("torch.cuda.amp.")
+
+
+def is_factory(name: str) -> bool:
+    """Whether `device=` and `pin_memory=` go from this function straight into torch."""
+    module, _, attribute = name.rpartition(".")
+    return name in _OTHER_FACTORIES or (module in _FACTORY_MODULES and attribute not in _NOT_FACTORIES)

@@ -1,0 +1,207 @@
+"""The AST transformer. It is pure: a tree goes in, and the same tree comes out changed.
+
+A change wraps an expression in a call to `devshim.runtime`, which gives back the expression's own
+value unless that belongs to torch. So no type need be known here, each operand is still evaluated
+once and in order, and every node keeps its position.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
+
+from devshim.rewrite import torch_names
+from devshim.rewrite.answers import NO, REAL, YES
+from devshim.rewrite.branches import is_kernel_decorator
+from devshim.rewrite.decisions import Decision, decide_question
+from devshim.rewrite.edits import RUNTIME, Argument, Edits, statement
+from devshim.rewrite.questions import Comparison, Form, Question, question_at
+from devshim.rewrite.tree import Tree, last_name, text_of
+
+_VERDICTS = {YES: "answered as on CUDA", REAL: "answered truthfully", NO: "answered as without CUDA"}
+_MOVE = "a tensor or module goes to devshim's device"
+_STAND_IN = "rewritten to devshim's stand-in"
+
+
+class Result(NamedTuple):
+    changed: bool
+    remarks: tuple[tuple[int, str], ...]
+
+
+def transform(
+    root: ast.AST, stand_ins: Container[str] = (), header: bool = True, modules: Mapping[str, str] | None = None
+) -> Result:
+    """`stand_ins` are packages that may be absent. Without `header`, the caller supplies RUNTIME."""
+    rewriter = _Rewriter(Tree(root, modules), stand_ins)
+    rewriter.read()
+    rewriter.edits.apply(header)
+    remarks = sorted(dict.fromkeys(rewriter.remarks), key=lambda remark: remark[0])
+    return Result(bool(rewriter.edits), tuple(remarks))
+
+
+def rewritable_nodes(tree: Tree) -> Iterator[ast.AST]:
+    """Annotations may be kept as text, patterns take no calls, and kernels are not Python."""
+    tops: list[ast.AST | None] = []
+    for node in tree.nodes:
+        tops += [getattr(node, field, None) for field in ("annotation", "returns", "pattern")]
+        if isinstance(node, ast.FunctionDef) and any(is_kernel_decorator(tree, d) for d in node.decorator_list):
+            tops += node.body
+    frozen = {node for top in tops if top for node in ast.walk(top)}
+    return (node for node in tree.nodes if node not in frozen)
+
+
+class _Rewriter:
+    def __init__(self, tree: Tree, stand_ins: Container[str]) -> None:
+        self.tree, self.stand_ins = tree, stand_ins
+        self.edits = Edits(tree)
+        self.remarks: list[tuple[int, str]] = []
+
+    def read(self) -> None:
+        for node in rewritable_nodes(self.tree):
+            if question := question_at(self.tree, node):
+                self._question(question)
+            if isinstance(node, ast.Attribute):
+                self._attribute(node)
+            elif isinstance(node, ast.Call):
+                self._call(node)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                self._import(node)
+            elif isinstance(node, ast.Subscript) and _names_cuda_module(node.slice):
+                if isinstance(node.ctx, ast.Load) and self.tree.imported_name(node.value) == "sys.modules":
+                    self.edits.wrap(node, "view")
+
+    def _attribute(self, node: ast.Attribute) -> None:
+        parent, name = self.tree.parent[node], self.tree.imported_name(node) or ""
+        if node.attr == "cuda" and isinstance(parent, ast.Call) and parent.func is node:
+            # Tensor.cuda itself is patched, which leaves the program's own cuda() methods alone.
+            self._remark(parent, _MOVE)
+        elif torch_names.is_cuda_module(name.rpartition(".")[0]):
+            self._remark(node, _STAND_IN)  # Its owner is a view already.
+        elif isinstance(node.ctx, ast.Load) and (node.attr == "cuda" or torch_names.is_viewed(name)):
+            self.edits.wrap(node.value, "view")
+            if torch_names.is_viewed(name) and not isinstance(parent, ast.Attribute):
+                self._remark(node, _STAND_IN)
+
+    def _call(self, node: ast.Call) -> None:
+        tree, function = self.tree, node.func
+        name = tree.imported_name(function) or ""
+        first = node.args[0] if node.args and not isinstance(node.args[0], ast.Starred) else None
+        if name == "functools.partial" and first:
+            if torch_names.is_factory(tree.imported_name(first) or ""):
+                self._factory(node)
+        elif name == "torch.device":
+            if first and len(node.args) == 1 and (text_of(first) or "cpu").startswith("cpu"):
+                self.edits.wrap(first, "device_name")
+                self.edits.wrap(node, "mark_host")
+        elif torch_names.is_factory(name) or (not name and last_name(function) in torch_names.FACTORY_METHODS):
+            self._factory(node)
+            if name == "torch.Generator" and first:
+                self.edits.wrap(first, "device")
+        elif tree.is_builtin(function, "getattr", "hasattr") and first and len(node.args) > 1:
+            if text_of(node.args[1]) == "cuda" or (tree.imported_name(first) or "").partition(".")[0] == "torch":
+                self.edits.wrap(first, "view")
+        elif name == "importlib.import_module" and first and _names_cuda_module(first):
+            self.edits.wrap(node, "view")
+        elif tree.is_builtin(function, "exec", "eval") and node.args and not node.keywords:
+            self.edits.rebuild(node, lambda _: self._with_rewritten_source(node))
+        elif tree.is_builtin(function, "compile"):
+            self.edits.wrap(function, "compiler")
+        elif last_name(function) == "to":
+            if first and (text_of(first) or "").startswith("cuda"):
+                self._remark(node, _MOVE)
+        elif not name.startswith("torch.") and _has_keyword(node, "device"):
+            self.edits.wrap(function, "callee")
+
+    def _factory(self, node: ast.Call) -> None:
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                self.edits.wrap(keyword.value, "keywords")
+            elif keyword.arg == "device" and text_of(keyword.value) not in ("cpu", "meta"):
+                self.edits.wrap(keyword.value, "device")
+                self._remark(node, "rewritten so that CUDA means devshim's device")
+            elif keyword.arg == "pin_memory":
+                self.edits.wrap(keyword.value, "pinning")
+                self._remark(node, "rewritten not to pin memory")
+            elif keyword.arg == "dtype":
+                dtype = self.tree.imported_name(keyword.value)
+                if dtype in torch_names.SIXTEEN_BIT or (dtype is None and _has_keyword(node, "device")):
+                    self.edits.wrap(keyword.value, "dtype")
+
+    def _with_rewritten_source(self, node: ast.Call) -> ast.Call:
+        # The real exec is still called from the program's frame, whose variables it uses.
+        function = ast.copy_location(ast.Name(last_name(node.func), ast.Load()), node.func)
+        node.args = [_starred(self.edits.call(node, "executable", function, *node.args))]
+        return node
+
+    def _question(self, question: Question) -> None:
+        node, comparison = question.node, question.comparison
+        decision = decide_question(self.tree, question)
+        for read, value, exception in decision.exceptions:
+            if exception.answer == NO or question.is_about_tensor:
+                self.edits.wrap(read, "reanswer", value)
+                self._remark(read, f"{_VERDICTS[exception.answer]}: {exception.reason}")
+        if question.form is not Form.AVAILABILITY or decision.answer == NO:
+            by_caller = "each caller's use decides; if that cannot be read, " if decision.returned_by else ""
+            self._remark(node, f"{by_caller}{_VERDICTS[decision.answer]}: {decision.reason}")
+        changing = {Form.AVAILABILITY: (NO,), Form.COMPARISON: (YES, NO)}.get(question.form, (YES,))
+        if decision.answer not in changing and decision.returned_by is None:
+            return
+        answer: Argument = decision.answer
+        if decision.returned_by:
+            answer = self.edits.call(node, "answer_for_caller", *decision.returned_by, decision.answer)
+        if comparison:
+            self.edits.rebuild(node, lambda _: self._compared(node, comparison, decision, answer))
+        elif question.subject:
+            self.edits.wrap(question.subject, "asked", answer)
+        else:
+            self.edits.wrap(node, "unless_denied", answer)
+
+    def _compared(self, node: ast.expr, comparison: Comparison, decision: Decision, answer: Argument) -> ast.expr:
+        left, operator, right, kinds, literal = comparison
+        # A check passes for any device that may have come from a tensor.
+        arguments = (left, right, *(kind.removeprefix("held ") if decision.is_check else kind for kind in kinds))
+        if isinstance(node, ast.Call) and operator != "startswith":
+            node.args[:2] = [_starred(self.edits.call(node, "operands", *arguments, literal, answer))]
+            return node
+        return self.edits.call(node, "compare", *arguments, literal, answer, operator)
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        module = (node.module or "") if isinstance(node, ast.ImportFrom) and not node.level else ""
+        statements: list[ast.stmt] = [node]
+        for alias in node.names:
+            bound = alias.asname or alias.name
+            if isinstance(node, ast.Import):
+                if alias.asname and torch_names.is_cuda_module(alias.name):
+                    statements.append(statement(f"{bound} = {RUNTIME}.view({bound})", node))
+            elif alias.name == "*":
+                if torch_names.is_cuda_module(module):
+                    statements.append(statement(f"{RUNTIME}.import_all({module!r})", node))
+            elif torch_names.is_viewed(f"{module}.{alias.name}"):
+                statements.append(statement(f"{bound} = {RUNTIME}.view_of({module!r}).{alias.name}", node))
+        if len(statements) > 1:
+            self._remark(node, _STAND_IN)
+        modules = [module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+        for package in sorted({name.partition(".")[0] for name in modules}):
+            if package in self.stand_ins:
+                block = statement(f"with {RUNTIME}.standing_in({package!r}): pass", node)
+                vars(block)["body"], statements = statements, [block]
+                self._remark(node, "gets a stand-in if it is absent and the program has no fallback")
+        if statements != [node]:
+            self.edits.replace_statement(node, statements)
+
+    def _remark(self, node: ast.expr | ast.stmt, text: str) -> None:
+        source = ast.unparse(node)
+        self.remarks.append((node.lineno, f"`{source if len(source) <= 60 else '...' + source[-57:]}`: {text}"))
+
+
+def _starred(call: ast.Call) -> ast.expr:
+    return ast.copy_location(ast.Starred(call, ast.Load()), call)
+
+
+def _has_keyword(call: ast.Call, name: str) -> bool:
+    return any(keyword.arg == name for keyword in call.keywords)
+
+
+def _names_cuda_module(node: ast.AST) -> bool:
+    return torch_names.is_cuda_module(text_of(node) or "")

@@ -1,0 +1,115 @@
+"""Reads the source around a running frame, for what one file's rewrite cannot know: its callers."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from types import FrameType
+
+from devshim.notices import program_frames
+from devshim.rewrite import branches
+from devshim.rewrite.decisions import Decision, decide
+from devshim.rewrite.tree import Tree, last_name
+
+_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
+_ALL_ERRORS = {"Exception", "BaseException", "RuntimeError", "OSError"}
+
+
+def source_tree(path: str) -> Tree | None:
+    return _parse("".join(linecache.getlines(path)))
+
+
+@functools.lru_cache(maxsize=32)
+def _parse(source: str) -> Tree | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python gave them when it compiled this source.
+        try:
+            return Tree(ast.parse(source)) if source else None
+        except (SyntaxError, ValueError, RecursionError):
+            return None  # The file has changed since.
+
+
+@functools.lru_cache(maxsize=4096)
+def decide_call(
+    path: str, line: int, columns: tuple[int | None, ...], function: str, positive: bool
+) -> Decision | None:
+    """The decision for a call to `function`, or a read of that property, on the given line."""
+    tree = source_tree(path)
+    if tree is None:
+        return None
+    found = [node for node in tree.nodes if isinstance(node, ast.Call | ast.Attribute) and _spans(node, line)]
+    named = [node for node in found if last_name(node.func if isinstance(node, ast.Call) else node) == function]
+    exact = [node for node in found if (node.col_offset, node.end_col_offset) == columns]
+    return decide(tree, (exact or named)[0], positive) if exact or named else None
+
+
+def has_fallback(importing: bool) -> bool:
+    """Whether the program is inside a `try` that is there to catch this import's or build's failure."""
+    for depth, frame in enumerate(program_frames()):
+        tree, statement = _current_statement(frame)
+        if tree is None or statement is None:
+            continue
+        # A catch-all around a whole main() is no fallback. One around the import or the build is.
+        direct = depth == 0 or _imports(statement) or (not importing and isinstance(statement, ast.Assign | ast.Return))
+        caught = _IMPORT_ERRORS | _ALL_ERRORS if direct else _IMPORT_ERRORS if importing else set()
+        if _is_guarded(tree, statement, caught - {"RuntimeError", "OSError"} if importing else caught):
+            return True
+    return False
+
+
+def seeds_host_next() -> bool:
+    """Whether the program's next step, apart from other seeding, is `torch.manual_seed`."""
+    frame = next(program_frames(), None)
+    tree, statement = _current_statement(frame) if frame else (None, None)
+    if tree is None or statement is None:
+        return False
+    later = tree.following(statement)
+    if isinstance(parent := tree.parent[statement], ast.If):
+        later = later + tree.following(parent)
+    for call in (node for step in later for node in ast.walk(step) if isinstance(node, ast.Call)):
+        if tree.imported_name(call.func) in ("torch.manual_seed", "torch.random.manual_seed"):
+            return True
+        if "seed" not in last_name(call.func) and last_name(call.func) not in ("str", "int", "is_available"):
+            break
+    return False
+
+
+def _current_statement(frame: FrameType) -> tuple[Tree | None, ast.stmt | None]:
+    tree = source_tree(frame.f_code.co_filename)
+    nodes = reversed(tree.nodes) if tree else ()
+    return tree, next((node for node in nodes if isinstance(node, ast.stmt) and _spans(node, frame.f_lineno)), None)
+
+
+def _spans(node: ast.expr | ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _imports(statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, ast.Import | ast.ImportFrom) or last_name(node) in ("import_module", "__import__")
+        for node in ast.walk(statement)
+    )
+
+
+def _is_guarded(tree: Tree, node: ast.AST, errors: set[str]) -> bool:
+    for parent in tree.ancestors(node):
+        if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef):
+            break
+        if isinstance(parent, ast.Try) and node in parent.body:
+            for handler in parent.handlers:
+                names = _names(handler.type) if handler.type else {"BaseException"}
+                # `except ImportError: raise SystemExit("install triton")` is no fallback either.
+                if names & errors and not branches.stops(handler.body):
+                    return True
+        if isinstance(parent, ast.With) and any(
+            {"suppress"} < _names(item) and _names(item) & errors for item in parent.items
+        ):
+            return True
+        node = parent
+    return False
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {last_name(part) for part in ast.walk(node)}

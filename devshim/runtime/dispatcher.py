@@ -1,0 +1,42 @@
+"""Python kernels in torch's dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from devshim.patcher import Patcher
+
+Kernel = Callable[..., Any]
+
+
+def operator(name: str) -> Any:
+    """The aten operator for "mm" or "mm.out"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def register(patcher: Patcher, key: str, kernels: Mapping[str, Kernel], with_keyset: bool = False) -> None:
+    """Make these the kernels of the named aten operators for a dispatch key, until undone."""
+    library = torch.library.Library("aten", "IMPL")
+    patcher.on_undo(library._destroy)
+    with warnings.catch_warnings():
+        # A CUDA build has kernels of its own for the key, and warns that they are overridden.
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, key, with_keyset=with_keyset)
+
+
+def intercept(patcher: Patcher, kernels: Mapping[str, Kernel]) -> None:
+    """Put these in front of every device's kernel. Each gets the native one as its first argument."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def in_front(redispatch: Kernel, kernel: Kernel, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(functools.partial(redispatch, keys & below), *args, **kwargs)
+
+    wrapped = {name: functools.partial(in_front, operator(name).redispatch, kernel) for name, kernel in kernels.items()}
+    register(patcher, "BackendSelect", wrapped, with_keyset=True)

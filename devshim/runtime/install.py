@@ -1,0 +1,30 @@
+"""Adapts torch, once it is imported, and switches rewritten code on."""
+
+from __future__ import annotations
+
+from devshim import runtime
+from devshim.patcher import Patcher
+from devshim.runtime import answering, factories, moves, placement, views
+from devshim.state import state
+
+
+def install(patcher: Patcher) -> None:
+    target = state.target
+    placement.watched_dtypes.update(target.watched_dtypes)
+    patcher.on_undo(placement.reset)
+    moves.install(patcher)
+    factories.install(patcher)
+
+    helpers = {placement: "device device_name mark_host dtype pinning keywords callee", views: "view"}
+    if target.emulates_cuda:
+        from devshim.cuda import namespace, tensor_types
+
+        tensor_types.install(patcher)
+        views.install(patcher, {**namespace.overrides(), **target.view_overrides()}, namespace.substitute)
+        helpers[answering] = "asked unless_denied reanswer operands answer_for_caller"
+    else:
+        views.install(patcher, target.view_overrides(), lambda module, attribute, real: real)
+    for module, names in helpers.items():
+        for name in names.split():
+            patcher.set(runtime, name, getattr(module, name))
+    target.install(patcher)

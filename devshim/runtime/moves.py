@@ -1,0 +1,168 @@
+"""Thin wrappers on the methods that move tensors and modules.
+
+They serve all code, rewritten or not, and never touch a `to` or `cuda` of the program's own.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from devshim.patcher import Patcher
+from devshim.runtime import placement
+from devshim.runtime.placement import HOST, translated, watched_dtypes
+from devshim.state import state
+
+_Device = torch.device
+_NOTHING: Any = object()
+_NON_BLOCKING = {"non_blocking"}
+
+
+def install(patcher: Patcher) -> None:
+    _install_tensor_moves(patcher)
+    _install_module_moves(patcher)
+    for name in ("half", "bfloat16"):
+        _watch_conversion(patcher, name)
+    if state.target.emulates_cuda:
+        _install_pinning(patcher)
+
+
+def is_host_copy(device: object) -> bool:
+    """Whether `.to(device)` must copy although the tensor is on the CPU, as it would from a GPU."""
+    return state.cuda_requested and (device is HOST or (isinstance(device, str) and device.startswith("cpu")))
+
+
+def _install_tensor_moves(patcher: Patcher) -> None:
+    native_to, native_cpu = Tensor.to, Tensor.cpu
+    on_host = state.target.device.type == "cpu"
+
+    @patcher.replace(Tensor, "to")
+    def to(self: Tensor, first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Tensor:
+        # The first two returns are nearly every call.
+        kind = type(first)
+        if kind is torch.dtype and not kwargs:
+            if first in watched_dtypes:
+                placement.dtype(first)
+            return native_to(self, first, *args)
+        if (kind is str or kind is _Device) and not args and (not kwargs or kwargs.keys() == _NON_BLOCKING):
+            if on_host and first in translated and type(self) is Tensor and self.is_cpu:
+                if self.dtype in watched_dtypes:
+                    placement.dtype(self.dtype)
+                return self
+            if kind is _Device and first == HOST and first is not HOST and not state.host_lines:
+                return native_to(self, first, **kwargs)
+        return move(self, args if first is _NOTHING else (first, *args), kwargs)
+
+    def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        asked = kwargs.get("device", args[0] if args else None)
+        args, kwargs = translate_arguments(args, kwargs)
+        if on_host and len(args) < 4 and not _copy_is_given(args) and (is_host_copy(asked) or _on_host_line(asked)):
+            kwargs["copy"] = True
+        moved: Tensor = native_to(tensor, *args, **kwargs)
+        if watched_dtypes and isinstance(moved, Tensor):
+            placement.dtype(moved.dtype)
+        return moved
+
+    @patcher.replace(Tensor, "cuda")
+    def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+        if on_host and device is None and not kwargs and state.cuda_requested and type(self) is Tensor and self.is_cpu:
+            if self.dtype in watched_dtypes:
+                placement.dtype(self.dtype)
+            return self
+        return move(self, (cuda_argument(device),), {"non_blocking": non_blocking, **kwargs})
+
+    if on_host:
+
+        @patcher.replace(Tensor, "cpu")
+        def cpu(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if state.cuda_requested and not args:
+                return native_to(self, HOST, copy=True, **kwargs)
+            return native_cpu(self, *args, **kwargs)
+
+
+def translate_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a `.to(...)`, with the real device."""
+    if "device" in kwargs:
+        return args, {**kwargs, "device": placement.device(kwargs["device"])}
+    return (placement.device(args[0]), *args[1:]) if args else args, dict(kwargs)
+
+
+def cuda_argument(device: Any) -> Any:
+    """What `.cuda(device)` stands for. The device may have been read from a tensor that is on it."""
+    if device is None or device == -1 or device == state.target.device:
+        return "cuda"
+    if isinstance(device, str | _Device) and not placement.names_cuda(device):
+        raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")
+    return device
+
+
+def _copy_is_given(args: tuple[Any, ...]) -> bool:
+    return len(args) == 3 and isinstance(args[1], bool)
+
+
+def _on_host_line(device: object) -> bool:
+    if not state.host_lines or not state.cuda_requested or not isinstance(device, _Device) or device.type != "cpu":
+        return False
+    caller = sys._getframe(3)
+    return (caller.f_code.co_filename, caller.f_lineno) in state.host_lines
+
+
+def _install_module_moves(patcher: Patcher) -> None:
+    native_to, native_cuda, native_cpu = nn.Module.to, nn.Module.cuda, nn.Module.cpu
+    on_host = state.target.device.type == "cpu"
+    # By id, since a module may define __eq__.
+    sent_to_host: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    def part_from_host(module: nn.Module) -> None:
+        # After `best = model.cpu().state_dict(); model.cuda()`, training must not write to `best`.
+        if sent_to_host.pop(id(module), None) is not None:
+            native_cpu(module)
+
+    @patcher.replace(nn.Module, "cpu")
+    def cpu(self: nn.Module) -> nn.Module:
+        if on_host and state.cuda_requested:
+            sent_to_host[id(self)] = self
+        return native_cpu(self)
+
+    @patcher.replace(nn.Module, "cuda")
+    def cuda(self: nn.Module, device: Any = None) -> nn.Module:
+        placement.request_cuda()
+        part_from_host(self)
+        return native_cuda(self, device)
+
+    @patcher.replace(nn.Module, "to")
+    def to(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        asked = kwargs.get("device", args[0] if args else None)
+        args, kwargs = translate_arguments(args, kwargs)
+        moved: nn.Module = native_to(self, *args, **kwargs)
+        if placement.names_cuda(asked):
+            part_from_host(self)
+            if watched_dtypes:
+                for parameter in self.parameters():
+                    placement.dtype(parameter.dtype)
+        elif on_host and is_host_copy(asked):
+            cpu(self)
+        return moved
+
+
+def _watch_conversion(patcher: Patcher, name: str) -> None:
+    native, dtype = getattr(Tensor, name), getattr(torch, name)
+
+    @patcher.replace(Tensor, name)
+    def convert(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        placement.dtype(dtype)
+        return native(self, *args, **kwargs)
+
+
+def _install_pinning(patcher: Patcher) -> None:
+    @patcher.replace(Tensor, "pin_memory")
+    def pin_memory(self: Tensor, device: Any = None) -> Tensor:
+        return self.clone()  # Pinning makes a copy, which programs may count on.
+
+    @patcher.replace(Tensor, "record_stream")
+    def record_stream(self: Tensor, stream: object) -> None:
+        """There is only one stream."""

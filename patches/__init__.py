@@ -1,0 +1,1 @@
+"""One module for each thing adapted. Installed as `devshim.patches`."""

@@ -1,0 +1,67 @@
+"""`cpp_extension.load` of CUDA sources: the program goes on, until it launches a kernel."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from types import ModuleType
+from typing import Any, NoReturn
+
+from devshim.errors import NeedsCudaError
+from devshim.notices import located, say_once
+from devshim.patcher import Patcher
+from devshim.plugins import Patch
+from devshim.state import state
+
+
+class UnbuiltExtension(ModuleType):
+    def __getattr__(self, function: str) -> Any:
+        if function.startswith("__"):
+            raise AttributeError(function)
+
+        def launch(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NeedsCudaError(
+                located(
+                    f"{self.__name__}.{function} is a CUDA kernel, which cannot run on {state.target.name}; "
+                    "choose the program's plain PyTorch path if it has one, or use an NVIDIA GPU"
+                )
+            )
+
+        return launch
+
+
+def _adapt(cpp_extension: ModuleType, patcher: Patcher) -> None:
+    if state.target.emulates_cuda:
+        for name in ("load", "load_inline"):
+            _adapt_loader(cpp_extension, name, patcher)
+
+
+def _adapt_loader(cpp_extension: ModuleType, function: str, patcher: Patcher) -> None:
+    native = getattr(cpp_extension, function)
+
+    @patcher.replace(cpp_extension, function)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        from devshim.runtime.call_sites import has_fallback
+
+        arguments = inspect.signature(native).bind(*args, **kwargs).arguments
+        if not _needs_cuda(arguments):
+            return native(*args, **kwargs)
+        problem = f"the extension {arguments['name']} has CUDA sources, which cannot run on {state.target.name}"
+        if has_fallback(importing=False):
+            raise _UnbuildableError(located(problem))
+        say_once(f"{problem}; it is not built, and calling it is an error")
+        return UnbuiltExtension(arguments["name"])
+
+
+class _UnbuildableError(NeedsCudaError, ImportError):
+    """A real build fails with either of these, and the program's fallback may name only one."""
+
+
+def _needs_cuda(arguments: dict[str, Any]) -> bool:
+    sources = arguments.get("sources") or []
+    paths = [sources] if isinstance(sources, str | os.PathLike) else sources
+    has_cuda_file = any(os.fspath(path).endswith((".cu", ".cuh")) for path in paths)
+    return bool(has_cuda_file or arguments.get("cuda_sources") or arguments.get("with_cuda"))
+
+
+PATCH = Patch(after_import={"torch.utils.cpp_extension": _adapt})

@@ -1,0 +1,101 @@
+"""Triton: a program may import it and define kernels. Only launching one is an error."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from devshim.errors import NeedsCudaError
+from devshim.notices import located
+from devshim.patcher import Patcher
+from devshim.plugins import Patch
+from devshim.state import state
+
+
+def _refuse(what: str) -> NoReturn:
+    device = state.loaded_target.name if state.loaded_target else "this machine"
+    raise NeedsCudaError(
+        located(
+            f"{what} cannot run on {device}; choose the program's plain PyTorch path if it has one, or use a GPU that Triton supports"
+        )
+    )
+
+
+class _Kernel:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.fn, self.__name__ = function, function.__name__
+
+    def __getitem__(self, grid: object) -> _Kernel:
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(f"the Triton kernel {self.__name__}")
+
+    run = warmup = __call__
+
+
+class _Anything:
+    """Whatever else a file reads from Triton while it defines its kernels: types, configs, decorators."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> _Anything:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Anything(f"{self._name}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._name.startswith(("triton.testing.do_bench", "triton.compile")):
+            _refuse(self._name)
+        if len(args) == 1 and isinstance(args[0], FunctionType | _Kernel):
+            return args[0] if isinstance(args[0], _Kernel) else _Kernel(args[0])
+        return args[0] if self._name.endswith(".constexpr") and args else _Anything(self._name)
+
+    def __or__(self, other: object) -> _Anything:
+        return self
+
+    __ror__ = __or__
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        return ()
+
+
+class _AbsentTriton(ModuleType):
+    __version__ = "3.0.0"
+
+    # Programs work out their grids with these two before they decide whether to launch.
+    @staticmethod
+    def cdiv(x: int, y: int) -> int:
+        return -(-x // y)
+
+    @staticmethod
+    def next_power_of_2(n: int) -> int:
+        return 1 << max(n - 1, 0).bit_length()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name.endswith(("Error", "OutOfResources")):
+            return type(name, (Exception,), {})
+        return _Anything(f"{self.__name__}.{name}")
+
+
+def _adapt_installed(triton: ModuleType, patcher: Patcher) -> None:
+    """CUDA builds of torch bring Triton with them, and its own error speaks only of drivers."""
+    interface = sys.modules["triton.runtime.jit"].KernelInterface
+    native = interface.__getitem__
+
+    @patcher.replace(interface, "__getitem__")
+    def with_grid(self: Any, grid: Any) -> Any:
+        if os.environ.get("TRITON_INTERPRET") == "1" or state.loaded_target is None or not state.target.emulates_cuda:
+            return native(self, grid)
+        while hasattr(self, "fn"):
+            self = self.fn
+        return _Kernel(self)
+
+
+PATCH = Patch(after_import={"triton": _adapt_installed}, stand_ins={"triton": _AbsentTriton})

@@ -1,0 +1,20 @@
+"""Adds devshim.pth to the top of site-packages, which pyproject.toml has no way to say."""
+
+from pathlib import Path
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+# Unlike PYTHONPATH, a .pth file survives `python -I` and scripts that set PYTHONPATH themselves.
+# It does nothing unless `devshim run` or `devshim.patch()` has set the variable.
+START_UP = 'import os; "DEVSHIM_SESSION" in os.environ and __import__("devshim.launch.child").launch.child.start()\n'  # noqa: E501
+
+
+class BuildWithStartUpFile(build_py):
+    def run(self) -> None:
+        super().run()
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        Path(top, "devshim.pth").write_text(START_UP, encoding="ascii")
+
+
+setup(cmdclass={"build_py": BuildWithStartUpFile})
