@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from devshim.state import state
 def _adapt(dynamo: ModuleType, patcher: Patcher) -> None:
     import torch
 
-    from devshim.runtime import placement
+    from devshim.runtime import factories, placement
 
     graph = dynamo.output_graph.OutputGraph
     native = graph.create_proxy
@@ -28,6 +29,9 @@ def _adapt(dynamo: ModuleType, patcher: Patcher) -> None:
     # These log and change state, which cannot be traced. Dynamo runs them and keeps the result.
     for function in (placement.translate, placement.request_cuda):
         torch.compiler.assume_constant_result(function)
+    # Dynamo lists what is in torch when it first compiles, and so would know only one of each pair.
+    for name in factories.FROM_DATA:
+        torch.compiler.allow_in_graph([getattr(torch, name), inspect.unwrap(getattr(torch, name))])
     _never_compile_alone(dynamo)
 
 

@@ -19,14 +19,14 @@ from devshim.state import state
 
 # These tune, or report to, parts of CUDA that are not here. No result depends on them.
 NO_EFFECT = """
-    empty_cache ipc_collect reset_accumulated_memory_stats reset_accumulated_host_memory_stats
+    empty_cache check_error ipc_collect reset_accumulated_memory_stats reset_accumulated_host_memory_stats
     reset_peak_host_memory_stats set_per_process_memory_fraction set_sync_debug_mode caching_allocator_enable
     nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end profiler.init profiler.start profiler.stop
     memory._record_memory_history memory._set_allocator_settings
 """.split()
 _EMPTY_CONTEXTS = "nvtx.range profiler.profile caching_allocator_disabled use_mem_pool".split()
 # These need no device.
-UNCHANGED = "has_half has_magma cudaStatus check_error get_gencode_flags".split()
+UNCHANGED = "has_half has_magma cudaStatus get_gencode_flags".split()
 
 _REFUSED_BECAUSE = {
     "reads NVIDIA's own sensors": "clock_rate memory_usage power_draw temperature utilization",
@@ -34,6 +34,7 @@ _REFUSED_BECAUSE = {
         caching_allocator_alloc caching_allocator_delete change_current_allocator CUDAPluggableAllocator
         MemPool MemPoolContext get_allocator_backend memory_snapshot host_memory_stats host_memory_stats_as_nested_dict
     """,
+    "inspects a graph inside NVIDIA's driver": "export_dot export_graph_data",
     "hands out or takes a raw CUDA handle": """
         current_blas_handle current_solver_handle ExternalStream get_stream_from_external GreenContext
     """,

@@ -96,8 +96,7 @@ class StreamContext:
 
     def __enter__(self) -> None:
         self._outer = current_stream()
-        if self.stream is not None:
-            set_stream(self.stream)
+        set_stream(self.stream)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         set_stream(self._outer)
@@ -107,8 +106,8 @@ def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)
 
 
-def set_stream(stream: Stream) -> None:
-    if not is_dynamo_compiling():
+def set_stream(stream: Stream | None) -> None:
+    if stream is not None and not is_dynamo_compiling():
         _thread.stream = stream
 
 

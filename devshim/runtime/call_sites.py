@@ -14,7 +14,7 @@ from devshim.rewrite.decisions import Decision, decide
 from devshim.rewrite.tree import Tree, last_name
 
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
-_ALL_ERRORS = {"Exception", "BaseException", "RuntimeError", "OSError"}
+_CATCH_ALLS = {"Exception", "BaseException"}
 
 
 def source_tree(path: str) -> Tree | None:
@@ -47,15 +47,18 @@ def decide_call(
 
 def has_fallback(importing: bool) -> bool:
     """Whether the program is inside a `try` that is there to catch this import's or build's failure."""
+    catch_alls = _CATCH_ALLS if importing else _CATCH_ALLS | {"RuntimeError"}
+    in_helper = not importing
     for depth, frame in enumerate(program_frames()):
         tree, statement = _current_statement(frame)
-        if tree is None or statement is None:
-            continue
-        # A catch-all around a whole main() is no fallback. One around the import or the build is.
-        direct = depth == 0 or _imports(statement) or (not importing and isinstance(statement, ast.Assign | ast.Return))
-        caught = _IMPORT_ERRORS | _ALL_ERRORS if direct else _IMPORT_ERRORS if importing else set()
-        if _is_guarded(tree, statement, caught - {"RuntimeError", "OSError"} if importing else caught):
-            return True
+        if tree is not None and statement is not None:
+            # A catch-all around a whole main() is no fallback. One around the import or the build is,
+            # also where that is done by a helper, as in `extension = build()`.
+            by_helper = in_helper and depth <= 2 and isinstance(statement, ast.Assign | ast.Return)
+            direct = depth == 0 or by_helper or _imports(statement)
+            if _is_guarded(tree, statement, _IMPORT_ERRORS | catch_alls if direct else _IMPORT_ERRORS):
+                return True
+        in_helper = in_helper and frame.f_code.co_name != "<module>"
     return False
 
 

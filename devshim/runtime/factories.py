@@ -17,7 +17,7 @@ from devshim.state import state
 # Nearly every factory allocates through the first two. The rest have CUDA kernels of their own.
 _ALLOCATORS = ("empty.memory_format", "empty_strided", "tril_indices", "triu_indices")
 # These touch the device before they reach the dispatcher.
-_FROM_DATA = ("tensor", "as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
+FROM_DATA = ("tensor", "as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
 _METHODS_FROM_DATA = ("new_tensor", "new")
 
 
@@ -25,7 +25,7 @@ def install(patcher: Patcher) -> None:
     _translate_default_device(patcher)
     # `with torch.device("meta")` knows the factories by identity. It must learn the real ones first.
     _device._device_constructors()
-    for name in _FROM_DATA:
+    for name in FROM_DATA:
         patcher.set(torch, name, translating(getattr(torch, name), name))
     for name in _METHODS_FROM_DATA:
         _wrap_method(patcher, name)
@@ -57,17 +57,26 @@ def _translate_default_device(patcher: Patcher) -> None:
         native(self, placement.device(device))
 
 
+class _Factory:
+    """An object, since a function that is stored in a class would take `self`, as a builtin does not."""
+
+    def __init__(self, native: dispatcher.Kernel, name: str) -> None:
+        functools.update_wrapper(self, native)
+        self._native, self.__name__ = native, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs or "pin_memory" in kwargs:
+            kwargs = placement.keywords(kwargs)
+        return self._native(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.__name__ if getattr(torch, self.__name__) is self else self._native.__reduce__()
+
+
 @functools.cache
 def translating(native: dispatcher.Kernel, name: str) -> dispatcher.Kernel:
     """`torch.<name>`, taking CUDA devices. Kept for good, since TorchScript knows it by its id."""
-
-    @functools.wraps(native)
-    def factory(*args: Any, **kwargs: Any) -> Any:
-        if "device" in kwargs or "pin_memory" in kwargs:
-            kwargs = placement.keywords(kwargs)
-        return native(*args, **kwargs)
-
-    factory.__qualname__ = name
+    factory = _Factory(native, name)
     _register_builtin(factory, _find_builtin(native) or f"aten::{name}")
     return factory
 

@@ -1,0 +1,156 @@
+"""Choosing a backend, leaving NVIDIA machines alone, and plugging in a device that is not the CPU."""
+
+import sys
+
+import pytest
+
+from devshim import probe
+from devshim.backends import cuda
+from devshim.errors import UsageError
+from devshim.options import Options
+from devshim.selection import plan_session
+
+# A description of a CUDA build: just enough of torch for the probe.
+TORCH = """
+import os
+with open(os.path.join(os.path.dirname(__file__), os.pardir, "imports"), "a") as log:
+    log.write(".")
+class _Matrix:
+    __matmul__ = sum = lambda self, other=None: self
+    item = lambda self: 512
+def ones(*shape, device):
+    {fault}
+    return _Matrix()
+class cuda:
+    get_device_name = lambda index: "NVIDIA GeForce RTX 4090"
+"""
+
+
+@pytest.fixture
+def machine(project, monkeypatch):
+    def describe(fault="pass", cuda_version="12.4", driver=True):
+        project.write("site/torch/__init__.py", TORCH.format(fault=fault))
+        project.write("site/torch/version.py", f"__version__ = '2.6.0'\ncuda: str = {cuda_version!r}\nhip = None")
+        monkeypatch.syspath_prepend(project.folder / "site")
+        monkeypatch.delitem(sys.modules, "torch", raising=False)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(project.cache))
+        monkeypatch.setattr(cuda, "NVIDIA_DRIVER_FILES", [str(project.write("nvidiactl", ""))] if driver else [])
+
+    return describe
+
+
+def test_a_working_gpu_is_probed_once(machine, project):
+    machine()
+    for _ in "ab":
+        assert plan_session(Options()).banner == "using NVIDIA GeForce RTX 4090 with CUDA; nothing is rewritten"
+    assert (project.folder / "site" / "imports").read_text() == "."
+
+
+def test_a_full_gpu_is_still_healthy(machine):
+    machine(fault="raise RuntimeError('CUDA error: out of memory')")
+    assert plan_session(Options()).detection.native
+
+
+@pytest.mark.parametrize(
+    ("description", "reason"),
+    [
+        ({"driver": False}, "no NVIDIA GPU was found"),
+        ({"cuda_version": None}, "torch 2.6.0 was built without CUDA"),
+        ({"fault": "raise RuntimeError('no kernel image is available')"}, "no kernel image is available"),
+        ({"fault": "os._exit(139)"}, "ended with status 139"),
+        ({"fault": "__import__('time').sleep(60)"}, "no answer in 3 seconds"),
+    ],
+)
+def test_the_cpu_is_chosen_with_the_reason(machine, monkeypatch, description, reason):
+    machine(**description)
+    monkeypatch.setattr(probe, "TIME_LIMIT_SECONDS", 3)
+    banner = plan_session(Options()).banner
+    assert banner.startswith("using the CPU, because ") and reason in banner
+    with pytest.raises(UsageError, match=f"the cuda backend is not available: .*{reason}.*--backend"):
+        plan_session(Options(backend="cuda"))
+
+
+def test_device_counts_among_the_visible_gpus(machine, monkeypatch):
+    machine()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert plan_session(Options(device=1)).environment()["CUDA_VISIBLE_DEVICES"] == "6"
+    with pytest.raises(UsageError, match="no device 2"):
+        plan_session(Options(device=2))
+
+
+@pytest.mark.parametrize("start", ["devshim.cli.main(['run', 'look.py'])", "devshim.patch(); import look"])
+def test_on_a_healthy_nvidia_machine_nothing_is_rewritten_or_patched(machine, project, start):
+    machine()
+    project.write(
+        "look.py",
+        """
+        import builtins, importlib.machinery, os, sys, torch
+        torch.cuda
+        print("__devshim__" in globals(), "DEVSHIM_SESSION" in os.environ, os.environ["PYTHONPATH"], sys.getprofile())
+        print([type(finder).__name__ for finder in sys.meta_path], builtins.__import__)
+        print(sorted(vars(importlib.machinery.SourceFileLoader)), sorted(vars(torch)))
+        """,
+    )
+    code = f"import devshim.cli, devshim.backends.cuda as cuda; cuda.NVIDIA_DRIVER_FILES = ['nvidiactl']; {start}"
+    env = {"PYTHONPATH": "site", "DEVSHIM_BACKEND": None}
+    assert project.python("-c", code, env=env).stdout == project.python("look.py", env=env).stdout
+
+
+def test_another_package_can_add_a_device_and_a_patch(project):
+    """The meta device stands for a second device: it is not the CPU, and mixing the two is an error."""
+    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("site/extra-1.dist-info/entry_points.txt", "[devshim.backends]\nmeta = extra\n[devshim.patches]\nc = extra")
+    project.write(
+        "site/extra.py",
+        """
+        from devshim.backend import Backend, Detection
+        from devshim.plugins import Patch
+
+        class Meta(Backend):
+            name, rank = "meta", 1
+
+            def detect(self, options):
+                return Detection(True, "a meta device", environment={"SET_BEFORE_TORCH": "1"}, details={"name": "Meta"})
+
+            def load(self, details):
+                import torch
+                from devshim.target import Target
+
+                class MetaTarget(Target):
+                    name, device = details["name"], torch.device("meta")
+                    def synchronize(self): pass
+                    def free_and_total_memory(self): return 1, 2
+
+                return MetaTarget()
+
+        BACKEND = Meta()
+        PATCH = Patch(after_import={"colorsys": lambda module, patcher: patcher.set(module, "patched", True)})
+        """,
+    )
+    project.write(
+        "main.py",
+        """
+        import colorsys, os, torch
+        print(os.environ["SET_BEFORE_TORCH"], colorsys.patched, torch.cuda.get_device_name())
+        host, x = torch.ones(2), torch.ones(2).cuda()
+        made = [x, host.to(0), torch.cuda.FloatTensor(2), host.type(torch.cuda.HalfTensor), torch.tensor([1], device="cuda")]
+        made += [vars(torch)["zeros"](2, **{"device": "cuda"}), torch.nn.DataParallel(torch.nn.Linear(2, 2))(host)]
+        for y in (host, x):
+            z = torch.ones(2)
+            if y.is_cuda:
+                z = z.cuda()
+            print(z.device, y.is_cuda, y.device.type == "cuda", isinstance(y, torch.cuda.FloatTensor), y.cuda() is y)
+        print({tensor.device.type for tensor in made}, host.cpu() is host)
+        """,
+    )
+    result = project.devshim("run", "main.py", env={"PYTHONPATH": "site", "DEVSHIM_BACKEND": None})
+    assert result.stderr == "devshim: using a meta device\n"
+    assert result.stdout.splitlines() == ["1 True Meta", "cpu False False False False", "meta True True True True", "{'meta'} True"]
+
+
+def test_a_broken_plug_in_is_named(project):
+    project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
+    project.write("site/extra-1.dist-info/entry_points.txt", "[devshim.backends]\nmeta = absent")
+    result = project.devshim("run", "-c", "pass", env={"PYTHONPATH": "site"}, check=False)
+    assert result.returncode == 2 and "the plug-in absent did not load" in result.stderr

@@ -1,0 +1,80 @@
+import pytest
+
+TWO_RANKS = """
+import copy, os, torch
+import torch.distributed as dist
+from torch import nn
+
+rank = int(os.environ["LOCAL_RANK"])
+assert torch.cuda.is_available() and dist.is_nccl_available()
+torch.cuda.set_device(rank)
+dist.init_process_group(backend="nccl", device_id=torch.device("cuda", rank))
+torch.manual_seed(0)
+whole = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.Flatten(), nn.Linear(12, 1)).cuda()
+x = torch.randn(8, 2, 5, device="cuda") + 3
+model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+model = nn.parallel.DistributedDataParallel(model.to(rank), device_ids=[rank], output_device=rank)
+
+# The ranks' batches differ in size. DDP averages over ranks, so each sums and divides by half of 8.
+(model(x.split([3, 5])[rank]).square().sum() / 4).backward()
+whole(x).square().mean().backward()
+torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in whole.parameters()])
+torch.testing.assert_close(model.module.state_dict(), whole.state_dict())
+torch.testing.assert_close(model.eval()(x), whole.eval()(x))
+
+group = dist.new_group([0, 1], backend=dist.Backend.NCCL)
+dist.barrier(device_ids=[rank])
+mine = torch.full((2,), float(rank), device="cuda")
+
+def filled(shape, collective, *arguments, **options):
+    out = torch.empty(shape, device="cuda")
+    collective(out, *arguments, **options)
+    return out.tolist()
+
+assert filled(4, dist.all_gather_into_tensor, mine) == [0, 0, 1, 1]
+assert filled((2, 2), dist.all_gather_into_tensor, mine) == [[0, 0], [1, 1]]
+assert filled(1, dist.reduce_scatter_tensor, mine) == [1]
+assert filled(1, dist.reduce_scatter_tensor, mine, op=dist.ReduceOp.AVG) == [0.5]
+assert filled(1, dist.reduce_scatter, list(mine.split(1))) == [1]
+assert filled(2, dist.all_to_all_single, mine) == [0, 1]
+assert filled(2, lambda out: dist.all_to_all(list(out.split(1)), list(mine.split(1)))) == [0, 1]
+dist.all_reduce(mine, op=dist.ReduceOp.AVG, group=group, async_op=True).wait()
+assert mine.tolist() == [0.5, 0.5]
+gathered = [None, None]
+dist.all_gather_object(gathered, rank)
+assert gathered == [0, 1] and torch.cuda.current_device() == rank
+assert dist.device_mesh.init_device_mesh("cuda", (2,)).size() == 2
+os.write(1, b"ok\\n")
+dist.barrier()
+dist.destroy_process_group()
+"""
+LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+
+
+def test_two_ranks_give_the_gradients_of_one_process(project):
+    project.write("train.py", TWO_RANKS)
+    result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", "train.py")
+    assert result.stdout == "ok\nok\n"
+    assert result.stderr.count("nccl needs NVIDIA GPUs") == 2
+
+
+def test_torchrun_counts_devshims_devices(project):
+    project.write("train.py", "import os; print(os.environ['WORLD_SIZE'])")
+    assert project.run("torchrun", *LOOPBACK, "--nproc-per-node", "gpu", "train.py").stdout == "1\n"
+
+
+@pytest.mark.parametrize("backend", ["NCCL", "cuda:nccl,cpu:gloo"])
+def test_a_program_that_spawns_one_worker_for_each_gpu(project, backend):
+    result = project.script(f"""
+        import pathlib, torch, torch.distributed as dist
+
+        def worker(gpu):
+            dist.init_process_group("{backend}", pathlib.Path("store").absolute().as_uri(), rank=gpu, world_size=1)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.SyncBatchNorm(2).cuda(gpu), [gpu])
+            print(model(torch.tensor([[1.0, 5], [3, 9]]).cuda(gpu)).round().tolist())
+            dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(worker, nprocs=torch.cuda.device_count())
+    """)
+    assert result.stdout == "[[-1.0, -1.0], [1.0, 1.0]]\n"
