@@ -82,7 +82,7 @@ def _selecting(device: int | None) -> dict[str, str]:
 
 def _circumstances(build: TorchBuild, drivers: list[str]) -> object:
     # A device node is made anew at each boot, so a new card or driver changes its time.
-    times = [os.path.getmtime(path) for path in (*drivers[:1], build.folder)]
+    times = [os.path.getmtime(path) for path in (*drivers[:1], os.path.join(build.folder, "version.py"))]
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("CUDA_", "HIP_", "HSA_", "ROCR_")))
     return [sys.platform, build, times, settings]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -12,6 +12,8 @@ from devshim.notices import located, say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
 from devshim.state import state
+
+from ._calls import Arguments, wrap_call
 
 
 class UnbuiltExtension(ModuleType):
@@ -33,31 +35,26 @@ class UnbuiltExtension(ModuleType):
 def _adapt(cpp_extension: ModuleType, patcher: Patcher) -> None:
     if state.target.emulates_cuda:
         for name in ("load", "load_inline"):
-            _adapt_loader(cpp_extension, name, patcher)
+            wrap_call(patcher, cpp_extension, name, _load)
 
 
-def _adapt_loader(cpp_extension: ModuleType, function: str, patcher: Patcher) -> None:
-    native = getattr(cpp_extension, function)
+def _load(arguments: Arguments, build: Callable[[], Any]) -> Any:
+    from devshim.runtime.call_sites import has_fallback
 
-    @patcher.replace(cpp_extension, function)
-    def load(*args: Any, **kwargs: Any) -> Any:
-        from devshim.runtime.call_sites import has_fallback
-
-        arguments = inspect.signature(native).bind(*args, **kwargs).arguments
-        if not _needs_cuda(arguments):
-            return native(*args, **kwargs)
-        problem = f"the extension {arguments['name']} has CUDA sources, which cannot run on {state.target.name}"
-        if has_fallback(importing=False):
-            raise _UnbuildableError(located(problem))
-        say_once(f"{problem}; it is not built, and calling it is an error")
-        return UnbuiltExtension(arguments["name"])
+    if not _needs_cuda(arguments):
+        return build()
+    problem = f"the extension {arguments['name']} has CUDA sources, which cannot run on {state.target.name}"
+    if has_fallback(importing=False):
+        raise _UnbuildableError(located(problem))
+    say_once(f"{problem}; it is not built, and calling it is an error")
+    return UnbuiltExtension(arguments["name"])
 
 
 class _UnbuildableError(NeedsCudaError, ImportError):
     """A real build fails with either of these, and the program's fallback may name only one."""
 
 
-def _needs_cuda(arguments: dict[str, Any]) -> bool:
+def _needs_cuda(arguments: Arguments) -> bool:
     sources = arguments.get("sources") or []
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources
     has_cuda_file = any(os.fspath(path).endswith((".cu", ".cuh")) for path in paths)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,11 +10,13 @@ from devshim.patcher import Patcher
 from devshim.plugins import Patch
 from devshim.state import state
 
+from ._calls import Arguments, wrap_call
+
 
 def _adapt(parallel: ModuleType, patcher: Patcher) -> None:
     if state.target.emulates_cuda:
         _adapt_data_parallel(parallel, patcher)
-        _adapt_distributed(parallel.DistributedDataParallel, patcher)
+        wrap_call(patcher, parallel.DistributedDataParallel, "__init__", _init_distributed)
 
 
 def _on_device(inputs: Any) -> Any:
@@ -73,19 +75,13 @@ def _adapt_data_parallel(parallel: ModuleType, patcher: Patcher) -> None:
         return module(*_on_device(arguments), **_on_device(module_kwargs or {}))
 
 
-def _adapt_distributed(wrapper: Any, patcher: Patcher) -> None:
-    native_init = wrapper.__init__
-    signature = inspect.signature(native_init)
-
-    @patcher.replace(wrapper, "__init__")
-    def init(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        # torch refuses these for a module that is not on a GPU. Their one effect is to move the inputs.
-        call.arguments.pop("output_device", None)
-        moves_inputs = call.arguments.pop("device_ids", None) and state.target.device.type != "cpu"
-        native_init(*call.args, **call.kwargs)
-        if moves_inputs:
-            args[0].register_forward_pre_hook(lambda module, *inputs: _on_device(inputs), with_kwargs=True)
+def _init_distributed(arguments: Arguments, init: Callable[[], None]) -> None:
+    # torch refuses these for a module that is not on a GPU. Their one effect is to move the inputs.
+    arguments.pop("output_device", None)
+    moves_inputs = arguments.pop("device_ids", None) and state.target.device.type != "cpu"
+    init()
+    if moves_inputs:
+        arguments["self"].register_forward_pre_hook(lambda module, *inputs: _on_device(inputs), with_kwargs=True)
 
 
 PATCH = Patch(after_import={"torch.nn.parallel": _adapt})

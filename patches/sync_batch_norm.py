@@ -38,7 +38,7 @@ def _adapt(nn: ModuleType, patcher: Patcher) -> None:
 def _normalise(layer: Any, input: Tensor, group: Any) -> Tensor:
     import torch
 
-    from ._collectives import SumOverRanks
+    from ._sum_over_ranks import SumOverRanks
 
     x = input if input.dtype is torch.float64 else input.float()
     over = [0, *range(2, x.dim())]

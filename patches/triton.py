@@ -86,6 +86,8 @@ class _AbsentTriton(ModuleType):
 
 def _adapt_installed(triton: ModuleType, patcher: Patcher) -> None:
     """CUDA builds of torch bring Triton with them, and its own error speaks only of drivers."""
+    if isinstance(triton, _AbsentTriton):
+        return
     interface = sys.modules["triton.runtime.jit"].KernelInterface
     native = interface.__getitem__
 

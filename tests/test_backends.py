@@ -100,7 +100,9 @@ def test_on_a_healthy_nvidia_machine_nothing_is_rewritten_or_patched(machine, pr
 def test_another_package_can_add_a_device_and_a_patch(project):
     """The meta device stands for a second device: it is not the CPU, and mixing the two is an error."""
     project.write("site/extra-1.dist-info/METADATA", "Name: extra\nVersion: 1")
-    project.write("site/extra-1.dist-info/entry_points.txt", "[devshim.backends]\nmeta = extra\n[devshim.patches]\nc = extra")
+    project.write(
+        "site/extra-1.dist-info/entry_points.txt", "[devshim.backends]\nmeta = extra\n[devshim.patches]\nc = extra"
+    )
     project.write(
         "site/extra.py",
         """
@@ -146,7 +148,12 @@ def test_another_package_can_add_a_device_and_a_patch(project):
     )
     result = project.devshim("run", "main.py", env={"PYTHONPATH": "site", "DEVSHIM_BACKEND": None})
     assert result.stderr == "devshim: using a meta device\n"
-    assert result.stdout.splitlines() == ["1 True Meta", "cpu False False False False", "meta True True True True", "{'meta'} True"]
+    assert result.stdout.splitlines() == [
+        "1 True Meta",
+        "cpu False False False False",
+        "meta True True True True",
+        "{'meta'} True",
+    ]
 
 
 def test_a_broken_plug_in_is_named(project):

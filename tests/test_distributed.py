@@ -40,13 +40,14 @@ assert filled(2, dist.all_to_all_single, mine) == [0, 1]
 assert filled(2, lambda out: dist.all_to_all(list(out.split(1)), list(mine.split(1)))) == [0, 1]
 dist.all_reduce(mine, op=dist.ReduceOp.AVG, group=group, async_op=True).wait()
 assert mine.tolist() == [0.5, 0.5]
+assert filled(2, dist.reduce_scatter_tensor, torch.stack([mine, mine])) == [1, 1]
+assert filled(3, lambda out: dist.all_gather(list(out.split([1, 2])), mine[: rank + 1] + 1)) == [1.5, 1.5, 1.5]
 gathered = [None, None]
 dist.all_gather_object(gathered, rank)
 assert gathered == [0, 1] and torch.cuda.current_device() == rank
 assert dist.device_mesh.init_device_mesh("cuda", (2,)).size() == 2
 os.write(1, b"ok\\n")
-dist.barrier()
-dist.destroy_process_group()
+dist.all_reduce(torch.ones(1).cuda())
 """
 LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 

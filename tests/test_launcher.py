@@ -40,7 +40,14 @@ def outcome(result):
 
 @pytest.mark.parametrize(
     "program",
-    [["sub dir/state.py"], ["./sub dir/../sub dir/state.py"], ["-m", "package.state"], ["-m", "package"], ["package"], ["-c", STATE]],
+    [
+        ["sub dir/state.py"],
+        ["./sub dir/../sub dir/state.py"],
+        ["-m", "package.state"],
+        ["-m", "package"],
+        ["package"],
+        ["-c", STATE],
+    ],
     ids=["script", "winding path", "module", "package", "folder", "code"],
 )
 def test_interpreter_state_equals_pythons(project, program):
@@ -119,7 +126,9 @@ def test_signals_equal_pythons(project, name):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         # A suite that runs in the background inherits an ignored SIGINT.
         restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-        with subprocess.Popen([*command, "main.py"], cwd=project.folder, env=project.env, preexec_fn=restore, **pipes) as child:
+        with subprocess.Popen(
+            [*command, "main.py"], cwd=project.folder, env=project.env, preexec_fn=restore, **pipes
+        ) as child:
             child.stdout.readline()
             child.send_signal(getattr(signal, name))
             errors = child.communicate(timeout=30)[1].splitlines()
@@ -168,7 +177,13 @@ def test_it_reaches_workers(project, method):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["child.py"], ["-I", "child.py"], ["-m", "child"], ["-uc", SEES_CUDA], ["-m", "cProfile", "-o", "out", "child.py"]],
+    [
+        ["child.py"],
+        ["-I", "child.py"],
+        ["-m", "child"],
+        ["-uc", SEES_CUDA],
+        ["-m", "cProfile", "-o", "out", "child.py"],
+    ],
     ids=["script", "isolated", "module", "code", "profiler"],
 )
 def test_it_reaches_subprocesses(project, arguments):

@@ -70,7 +70,10 @@ def test_a_float32_program_gets_no_kernels(project):
     [
         ("x = torch.ones(2, 2, dtype=torch.float16, device='cuda')\nfor _ in 'ab': x @ x", "float16 matmuls"),
         ("x = torch.ones(2, 2).half().cuda()\nfor _ in 'ab': x @ x", "float16 matmuls"),
-        ("x = torch.ones(2, 2).cuda()\nwith torch.autocast('cuda'), torch.autocast('cuda'): x @ x", "autocast computes"),
+        (
+            "x = torch.ones(2, 2).cuda()\nwith torch.autocast('cuda'), torch.autocast('cuda'): x @ x",
+            "autocast computes",
+        ),
     ],
 )
 def test_a_change_of_precision_is_said_once_or_stops_a_strict_run(project, lines, words):
@@ -82,7 +85,7 @@ def test_a_change_of_precision_is_said_once_or_stops_a_strict_run(project, lines
 
 def test_autocast_stays_16_bit_on_a_cpu_that_is_fast_in_it(project):
     result = project.script("""
-        import devshim.backends.cpu.processor as processor, torch
+        import torch, devshim.backends.cpu.processor as processor
         from devshim.state import state
         processor._first_core = lambda: {"flags": "avx2 amx_bf16"}
         state.loaded_target.__init__()

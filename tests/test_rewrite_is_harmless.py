@@ -66,13 +66,37 @@ class Thing:
 ATOMS = ["a", "b", "device", "args", "flag", "torch", "'cuda'", "'cuda:0'", "'cpu'", "0", "None", "('cuda', 'cpu')"]
 EXPRESSIONS = [
     *("({}).cuda", "({}).cuda({})", "({}).to({})", "({}).is_cuda", "({}).is_cpu", "({}).missing", "({}).get_device()"),
-    *("({}).device.type == {}", "({}).device != {}", "({}) in str(({}).device)", "({}).device.index", "({}).type() == {}"),
+    *(
+        "({}).device.type == {}",
+        "({}).device != {}",
+        "({}) in str(({}).device)",
+        "({}).device.index",
+        "({}).type() == {}",
+    ),
     *("a({}, device={})", "b({},\n device={},\n dtype={})", "getattr({}, 'cuda')", "getattr({}, 'is_cuda', {})"),
-    *("not ({})", "({}) and ({})", "({}) or ({})", "({}) if ({}) else ({})", "[({}) for _ in 'xy']", "(lambda: {})()"),
-    *("eval('a.is_cuda or flag')", "predicate({})", "all(t.is_cuda for t in [{}])", "a.assertEqual(({}).device.type, {})"),
+    *(
+        "(not ({}))",
+        "({}) and ({})",
+        "({}) or ({})",
+        "({}) if ({}) else ({})",
+        "[({}) for _ in 'xy']",
+        "(lambda: {})()",
+    ),
+    *(
+        "eval('a.is_cuda or flag')",
+        "predicate({})",
+        "all(t.is_cuda for t in [{}])",
+        "a.assertEqual(({}).device.type, {})",
+    ),
 ]
 STATEMENTS = [
-    *("log({})", "flag = {}", "assert ({}), {}", "if ({}):\n    log({})\nelse:\n    flag = {}", "if ({}):\n    raise KeyError"),
+    *(
+        "log({})",
+        "flag = {}",
+        "assert ({}), {}",
+        "if ({}):\n    log({})\nelse:\n    flag = {}",
+        "if ({}):\n    raise KeyError",
+    ),
     *("class C:\n    cuda = {}\n    log(cuda)", "def f(x: b.cuda = {}):\n    return {}\nlog((f(), f.__annotations__))"),
     "exec('flag = b.cuda')",
 ]
@@ -95,7 +119,9 @@ def run(tree):
             warnings.simplefilter("ignore", SyntaxWarning)
             exec(compile(tree, "program", "exec"), names)
     except Exception as error:
-        log.append((repr(error), [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == "program"]))
+        log.append(
+            (repr(error), [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == "program"])
+        )
     return log, sorted(set(names) - {"__devshim__"})
 
 
@@ -122,7 +148,11 @@ class Unwrap(ast.NodeTransformer):
 
     def visit_Call(self, node):
         self.generic_visit(node)
-        if len(node.args) == 1 and isinstance(spread := node.args[0], ast.Starred) and helper(spread.value) == "executable":
+        if (
+            len(node.args) == 1
+            and isinstance(spread := node.args[0], ast.Starred)
+            and helper(spread.value) == "executable"
+        ):
             node.args = spread.value.args[1:]
         return node.args[0] if helper(node) in ("view", "compiler", "callee", "asked") else node
 

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
+from zipimport import zipimporter
 
 from devshim.notices import say
 from devshim.patcher import Patcher
@@ -27,16 +29,21 @@ _compile = builtins.compile
 
 
 def install(patcher: Patcher) -> None:
-    plain_get_code = SourceFileLoader.get_code
+    _hook(patcher, SourceFileLoader, _rewritten_module)
+    _hook(patcher, zipimporter, _rewritten_from_zip)
 
-    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+
+def _hook(patcher: Patcher, loader_class: Any, rewritten: Callable[[Any, str], CodeType | None]) -> None:
+    plain_get_code = loader_class.get_code
+
+    def get_code(self: object, fullname: str) -> CodeType | None:
         try:
-            return _rewritten_module(self, fullname) or plain_get_code(self, fullname)
+            return (state.session and rewritten(self, fullname)) or plain_get_code(self, fullname)
         except BaseException as error:
             drop_own_frame(error)
             raise
 
-    patcher.set(SourceFileLoader, "get_code", get_code)
+    patcher.set(loader_class, "get_code", get_code)
 
 
 def drop_own_frame(error: BaseException) -> None:
@@ -116,7 +123,7 @@ def show_remarks(path: str, remarks: Iterable[tuple[int, str]]) -> None:
 
 def _rewritten_module(loader: SourceFileLoader, name: str) -> CodeType | None:
     path = os.fspath(loader.path)
-    if state.session is None or not scope.wants_file(name or loader.name, path):
+    if not scope.wants_file(name or loader.name, path):
         return None
     try:
         source = loader.get_data(path)
@@ -125,6 +132,14 @@ def _rewritten_module(loader: SourceFileLoader, name: str) -> CodeType | None:
     if type(loader).source_to_code is not SourceFileLoader.source_to_code:
         return _after_other_rewriter(loader, path, source) if b"cuda" in source or b"torch" in source else None
     compiled = rewrite_file(name, path, source)
+    return compiled.code if compiled else None
+
+
+def _rewritten_from_zip(importer: zipimporter, name: str) -> CodeType | None:
+    if name.partition(".")[0] in sys.stdlib_module_names or not scope.wants_file(name, importer.archive):
+        return None
+    path = importer.get_filename(name)
+    compiled = rewrite_file(name, path, importer.get_data(path)) if path.endswith(".py") else None
     return compiled.code if compiled else None
 
 

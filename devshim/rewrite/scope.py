@@ -6,6 +6,7 @@ import os
 import re
 import sys
 
+from devshim.session import SITE_FOLDER
 from devshim.state import state
 
 # These choose a device from what torch really has, and break if told of a GPU that is not there.
@@ -37,7 +38,7 @@ def wants_file(name: str, path: str) -> bool:
         return included > excluded
     if name in _SCRIPT_RUNNERS:
         return True
-    if _is_standard(path):
+    if _is_standard(path) or path.startswith(SITE_FOLDER):
         return False
     packages = {name.partition(".")[0] for name in names}
     return not packages & DEVICE_AWARE and not packages & _WITHOUT_CUDA

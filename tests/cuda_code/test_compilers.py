@@ -17,7 +17,12 @@ def checks(x):
 
 
 def contexts(x):
-    with torch.autocast("cuda"), torch.cuda.amp.autocast(), torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
+    with (
+        torch.autocast("cuda"),
+        torch.cuda.amp.autocast(),
+        torch.cuda.device(0),
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.Event(enable_timing=True).record()
@@ -162,6 +167,8 @@ def test_load_an_archive_from_a_gpu(map_location):
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(edited, "w") as target:
         for name in source.namelist():
             content = source.read(name)
-            target.writestr(name, content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0") if name.endswith("data.pkl") else content)
+            target.writestr(
+                name, content.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:0") if name.endswith("data.pkl") else content
+            )
     edited.seek(0)
     assert torch.equal(torch.jit.load(edited, map_location)(x), model(x))

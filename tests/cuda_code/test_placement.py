@@ -169,7 +169,12 @@ def test_exec_eval_and_compile(on_device):
 
 def test_tensor_types(on_device):
     Tensor = torch.cuda.FloatTensor
-    made = [Tensor(2, 3), Tensor([1, 2]), torch.ones(1).long().type(Tensor), torch.ones(1).type("torch.cuda.FloatTensor")]
+    made = [
+        Tensor(2, 3),
+        Tensor([1, 2]),
+        torch.ones(1).long().type(Tensor),
+        torch.ones(1).type("torch.cuda.FloatTensor"),
+    ]
     assert on_device(*made) and all(x.dtype == torch.float32 and isinstance(x, Tensor) for x in made)
     assert not isinstance(made[0], torch.cuda.LongTensor)
     assert made[0].type() == "torch.cuda.FloatTensor"

@@ -120,7 +120,15 @@ class ByAttribute:
 
 @pytest.mark.parametrize(
     "double",
-    [by_flag, by_early_return, by_held_device, by_availability, by_stored_flag, by_predicate, lambda x: ByAttribute(x)(x)],
+    [
+        by_flag,
+        by_early_return,
+        by_held_device,
+        by_availability,
+        by_stored_flag,
+        by_predicate,
+        lambda x: ByAttribute(x)(x),
+    ],
 )
 def test_the_plain_path_is_taken(double, x):
     assert double(x).tolist() == [2, 2]

@@ -63,7 +63,10 @@ def test_selecting_a_device():
     assert torch.cuda.current_device() == 2
     assert isinstance(torch.cuda.device(0), torch.cuda.device)
     properties = torch.cuda.get_device_properties(0)
-    assert (properties.name, (properties.major, properties.minor)) == (torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+    assert (properties.name, (properties.major, properties.minor)) == (
+        torch.cuda.get_device_name(),
+        torch.cuda.get_device_capability(),
+    )
     assert properties.total_memory == torch.cuda.mem_get_info()[1] >= torch.cuda.mem_get_info()[0] > 0
 
 
