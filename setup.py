@@ -7,7 +7,7 @@ from setuptools.command.build_py import build_py
 
 # Unlike PYTHONPATH, a .pth file survives `python -I` and scripts that set PYTHONPATH themselves.
 # It does nothing unless `devshim run` or `devshim.patch()` has set the variable.
-START_UP = 'import os; "DEVSHIM_SESSION" in os.environ and __import__("devshim.launch.child").launch.child.start()\n'  # noqa: E501
+START_UP = 'import os; "DEVSHIM_SESSION" in os.environ and __import__("devshim.launch.child").launch.child.start()\n'
 
 
 class BuildWithStartUpFile(build_py):

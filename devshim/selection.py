@@ -19,7 +19,7 @@ def plan_session(options: Options) -> Session:
         if not candidates:
             raise UsageError(f"the backend {options.backend!r} is not available; choose from {names}")
 
-    reasons = []
+    reasons: list[str] = []
     for module, backend in candidates:
         found = backend.detect(options)
         if found.usable:

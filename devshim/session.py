@@ -36,7 +36,7 @@ def inherited() -> Session | None:
     if not os.environ.get(VARIABLE):
         return None
     options, backend_module, detection, *rest = json.loads(os.environ[VARIABLE])
-    options = Options(*(tuple(value) if isinstance(value, list) else value for value in options))
+    options = Options._make(tuple(value) if isinstance(value, list) else value for value in options)
     return Session(options, backend_module, Detection(*detection), *rest)
 
 

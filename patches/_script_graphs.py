@@ -46,7 +46,7 @@ def retarget(scripted: _Scripted, loaded: bool = False) -> _Scripted:
 
 def _graphs(scripted: object) -> Iterator[Any]:
     if isinstance(scripted, torch.jit.ScriptFunction):
-        yield scripted.graph  # type: ignore[attr-defined]
+        yield scripted.graph
     elif isinstance(scripted, torch.jit.ScriptModule):
         for module in scripted.modules():
             compiled: Any = module._c

@@ -8,7 +8,12 @@ import torch
 import torch.distributed as dist
 
 
-class SumOverRanks(torch.autograd.Function):
+def sum_over_ranks(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    total: torch.Tensor = _SumOverRanks.apply(tensor, group)  # type: ignore[no-untyped-call]
+    return total
+
+
+class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
         ctx.group = group
@@ -18,4 +23,4 @@ class SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return SumOverRanks.apply(gradient, ctx.group), None
+        return sum_over_ranks(gradient, ctx.group), None

@@ -7,7 +7,6 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
-from devshim.state import state
 
 # Just ahead of torch's own entry for CUDA, which is 20.
 _PRIORITY = 19

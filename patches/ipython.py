@@ -21,9 +21,9 @@ def _adapt(interactiveshell: ModuleType, patcher: Patcher) -> None:
     @patcher.replace(shell_class, "transform_ast")
     def transform_ast(self: Any, node: ast.AST) -> ast.AST:
         compiled_code.stop_watching(self.user_ns)
-        node = native(self, node)
-        loader.rewrite_tree(node, f"In [{self.execution_count}]", self.user_ns)
-        return node
+        tree: ast.AST = native(self, node)
+        loader.rewrite_tree(tree, f"In [{self.execution_count}]", self.user_ns)
+        return tree
 
 
 PATCH = Patch(after_import={"IPython.core.interactiveshell": _adapt})

@@ -38,17 +38,17 @@ def _adapt(nn: ModuleType, patcher: Patcher) -> None:
 def _normalise(layer: Any, input: Tensor, group: Any) -> Tensor:
     import torch
 
-    from ._sum_over_ranks import SumOverRanks
+    from ._sum_over_ranks import sum_over_ranks
 
     x = input if input.dtype is torch.float64 else input.float()
     over = [0, *range(2, x.dim())]
     per_channel = [1, -1] + [1] * (x.dim() - 2)
     # Ranks may have batches of different sizes. Two passes, as squares about zero lose precision.
-    totals = SumOverRanks.apply(torch.cat([x.sum(over), x.new_full((1,), x.numel() // x.shape[1])]), group)
+    totals = sum_over_ranks(torch.cat([x.sum(over), x.new_full((1,), x.numel() // x.shape[1])]), group)
     count = totals[-1].detach()
     mean = totals[:-1] / count
     centred = x - mean.view(per_channel)
-    variance = SumOverRanks.apply(centred.square().sum(over), group) / count
+    variance = sum_over_ranks(centred.square().sum(over), group) / count
     if layer.track_running_stats:
         layer.num_batches_tracked.add_(1)
         rate = 1 / layer.num_batches_tracked.item() if layer.momentum is None else layer.momentum

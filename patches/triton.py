@@ -19,7 +19,8 @@ def _refuse(what: str) -> NoReturn:
     device = state.loaded_target.name if state.loaded_target else "this machine"
     raise NeedsCudaError(
         located(
-            f"{what} cannot run on {device}; choose the program's plain PyTorch path if it has one, or use a GPU that Triton supports"
+            f"{what} cannot run on {device}; choose the program's plain PyTorch path if it has one, "
+            "or use a GPU that Triton supports"
         )
     )
 

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
+from devshim.backends import cuda
 
 from devshim import probe
-from devshim.backends import cuda
 from devshim.errors import UsageError
 from devshim.options import Options
 from devshim.selection import plan_session
@@ -136,7 +136,8 @@ def test_another_package_can_add_a_device_and_a_patch(project):
         import colorsys, os, torch
         print(os.environ["SET_BEFORE_TORCH"], colorsys.patched, torch.cuda.get_device_name())
         host, x = torch.ones(2), torch.ones(2).cuda()
-        made = [x, host.to(0), torch.cuda.FloatTensor(2), host.type(torch.cuda.HalfTensor), torch.tensor([1], device="cuda")]
+        made = [x, host.to(0), torch.cuda.FloatTensor(2), host.type(torch.cuda.HalfTensor)]
+        made += [torch.tensor([1], device="cuda")]
         made += [vars(torch)["zeros"](2, **{"device": "cuda"}), torch.nn.DataParallel(torch.nn.Linear(2, 2))(host)]
         for y in (host, x):
             z = torch.ones(2)

@@ -21,7 +21,8 @@ torch.cuda.synchronize()
 def scripted(x):
     return x + torch.zeros(2, device="cuda")
 
-compiled = torch.compile(lambda x: x.cuda() + torch.zeros(2, device="cuda") * torch.cuda.device_count(), fullgraph=True, backend="eager")
+step = lambda x: x.cuda() + torch.zeros(2, device="cuda") * torch.cuda.device_count()
+compiled = torch.compile(step, fullgraph=True, backend="eager")
 print(snapshot.tolist(), compiled(scripted(x)).tolist())
 """
 
@@ -31,7 +32,8 @@ print(snapshot.tolist(), compiled(scripted(x)).tolist())
     [
         "import torch\nfrom torch import cuda\nimport devshim; devshim.patch()",
         "import devshim; devshim.patch()\nimport torch\nfrom torch import cuda",
-        "import torch._dynamo\nfrom torch import cuda\ndef setup():\n    import devshim; devshim.patch(); devshim.patch()\nsetup()",
+        "import torch._dynamo\nfrom torch import cuda\n"
+        "def setup():\n    import devshim; devshim.patch(); devshim.patch()\nsetup()",
     ],
     ids=["torch first", "devshim first", "twice, from a function"],
 )

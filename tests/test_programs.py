@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-
 from devshim.backends.cpu.processor import slow_dtypes
 
 slow_float16 = pytest.mark.skipif(torch.float16 not in slow_dtypes(), reason="this CPU is fast in float16")
@@ -151,7 +150,8 @@ def test_files_saved_under_devshim_load_without_it(project):
         import torch
         model = torch.nn.DataParallel(torch.nn.Linear(2, 1)).cuda()
         scaler = torch.cuda.amp.GradScaler()
-        torch.save({"model": model.state_dict(), "scaler": scaler.state_dict(), "rng": torch.cuda.get_rng_state()}, "weights.pt")
+        states = {"model": model.state_dict(), "scaler": scaler.state_dict(), "rng": torch.cuda.get_rng_state()}
+        torch.save(states, "weights.pt")
         torch.save([model, scaler, torch.cuda.FloatTensor, torch.tensor, torch.device("cuda")], "objects.pt")
         @torch.jit.script
         def shift(x):
@@ -161,7 +161,8 @@ def test_files_saved_under_devshim_load_without_it(project):
     check = """
 import sys, torch
 print(list(torch.load("weights.pt", weights_only=True)["model"]))
-print(torch.load("objects.pt", weights_only=False)[0](torch.ones(2)).shape, torch.jit.load("script.pt")(torch.ones(1)).item())
+model = torch.load("objects.pt", weights_only=False)[0]
+print(model(torch.ones(2)).shape, torch.jit.load("script.pt")(torch.ones(1)).item())
 print("devshim" in sys.modules)
 """
     assert project.python("-c", check).stdout == "['module.weight', 'module.bias']\ntorch.Size([1]) 2.0\nFalse\n"

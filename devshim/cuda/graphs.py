@@ -19,7 +19,7 @@ _capturing: list[CUDAGraph] = []
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[tuple[Callable[..., Any], Any, Any, list[torch.Tensor]]] = []
         # Capture on a GPU runs nothing, so whatever it wrote here has to be put back.
         self.overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -65,13 +65,13 @@ class CUDAGraph:
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         self._recorder = _Recorder()
-        self._recorder.__enter__()
+        self._recorder.__enter__()  # type: ignore[no-untyped-call]
         _capturing.append(self)
 
     def capture_end(self) -> None:
         recorder = self._captured()
         _capturing.remove(self)
-        recorder.__exit__(None, None, None)
+        recorder.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         with torch.inference_mode():
             while recorder.overwritten:
                 tensor, before = recorder.overwritten.pop()

@@ -54,7 +54,7 @@ def cuda_dtype(value: object) -> torch.dtype | None:
     if isinstance(value, TensorType):
         return value.dtype  # type: ignore[no-any-return]
     if type(value) is type(torch.FloatTensor):
-        value = f"{value.__module__}.{value.__name__}"  # type: ignore[attr-defined]
+        value = f"{value.__module__}.{value.__name__}"
     if isinstance(value, str) and NAME.fullmatch(name := value.removeprefix("torch.cuda.")):
         return getattr(torch, name).dtype  # type: ignore[no-any-return]
     return None

@@ -94,7 +94,8 @@ def own_calls(tree: Tree, side: Side) -> set[str]:
 
 def kernels(tree: Tree, side: Side) -> set[str]:
     """The CUDA kernels that it reaches, through the functions and classes of this file."""
-    found, seen, waiting = set(), set(), list(side)
+    found, waiting = set(), list(side)
+    seen: set[ast.AST] = set()
     while waiting:
         for node in ast.walk(waiting.pop()):
             if not isinstance(node, ast.Name | ast.Attribute) or not isinstance(node.ctx, ast.Load):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import ast
 
 _ONLY_AST = 0x400  # ast.PyCF_ONLY_AST. A warm start never imports ast.
-_compile = builtins.compile
+_compile: Any = builtins.compile
 
 
 def install(patcher: Patcher) -> None:
@@ -87,7 +87,7 @@ def compile_rewritten(
     from devshim.rewrite.transformer import transform
 
     try:
-        tree = _compile(source, path, mode, flags | _ONLY_AST, dont_inherit=True)  # type: ignore[call-overload]
+        tree = _compile(source, path, mode, flags | _ONLY_AST, dont_inherit=True)
         result = transform(tree, state.stand_ins, header)
         code = _compile(tree, path, mode, flags, dont_inherit=True, optimize=optimize)
     except (SyntaxError, ValueError):

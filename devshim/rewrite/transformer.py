@@ -67,9 +67,13 @@ class _Rewriter:
                 self._call(node)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 self._import(node)
-            elif isinstance(node, ast.Subscript) and _names_cuda_module(node.slice):
-                if isinstance(node.ctx, ast.Load) and self.tree.imported_name(node.value) == "sys.modules":
-                    self.edits.wrap(node, "view")
+            elif isinstance(node, ast.Subscript):
+                self._subscript(node)
+
+    def _subscript(self, node: ast.Subscript) -> None:
+        reads_module = isinstance(node.ctx, ast.Load) and _names_cuda_module(node.slice)
+        if reads_module and self.tree.imported_name(node.value) == "sys.modules":
+            self.edits.wrap(node, "view")
 
     def _attribute(self, node: ast.Attribute) -> None:
         parent, name = self.tree.parent[node], self.tree.imported_name(node) or ""
@@ -160,7 +164,8 @@ class _Rewriter:
     def _compared(self, node: ast.expr, comparison: Comparison, decision: Decision, answer: Argument) -> ast.expr:
         left, operator, right, kinds, literal = comparison
         # A check passes for any device that may have come from a tensor.
-        arguments = (left, right, *(kind.removeprefix("held ") if decision.is_check else kind for kind in kinds))
+        arguments: list[Argument] = [left, right]
+        arguments += [kind.removeprefix("held ") if decision.is_check else kind for kind in kinds]
         if isinstance(node, ast.Call) and operator != "startswith":
             node.args[:2] = [_starred(self.edits.call(node, "operands", *arguments, literal, answer))]
             return node

@@ -89,7 +89,7 @@ def _as_cuda(value: Any, kind: str, other: Any, literal: str | None) -> Any:
 
 def _cuda_in(other: Any) -> Any:
     """The other side, or its item, that names CUDA. A tensor on "cuda" matches it whatever its index."""
-    if isinstance(other, (tuple, list, set, frozenset)):  # noqa: UP038  Dynamo cannot trace a union here.
+    if isinstance(other, (tuple, list, set, frozenset)):  # Dynamo cannot trace a union here.
         for item in other:
             if _cuda_in(item) is not None:
                 return item

@@ -147,7 +147,8 @@ def _adapt_lines(path: str, tree: Tree) -> list[int]:
             ):
                 out_of_reach.add(question.node.lineno)
         elif isinstance(node, ast.Call):
-            if last_name(node.func) == "to" and any(_names_host(tree, part) for part in (*node.args, *node.keywords)):
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            if last_name(node.func) == "to" and any(_names_host(tree, part) for part in arguments):
                 state.host_lines.update((path, line) for line in _lines(node))
             elif tree.is_builtin(node.func, "exec", "eval"):
                 out_of_reach.add(node.lineno)
@@ -159,8 +160,7 @@ def _lines(node: ast.expr) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
-def _names_host(tree: Tree, node: ast.AST) -> bool:
-    node = node.value if isinstance(node, ast.keyword) else node
+def _names_host(tree: Tree, node: ast.expr) -> bool:
     values = [tree.assigned_value(binding) for binding in tree.bindings(node)] or [node]
     return all(isinstance(value, ast.Call) and value.args and text_of(value.args[0]) == "cpu" for value in values)
 

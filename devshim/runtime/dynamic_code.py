@@ -1,7 +1,6 @@
 """Rewrites source that the program runs through `exec`, `eval` and `compile`."""
 
 from __future__ import annotations
-
 import __future__
 
 import builtins

@@ -40,7 +40,7 @@ def _allocate(operator: dispatcher.Kernel, *args: Any, **kwargs: Any) -> Any:
 
 
 def _skip_cuda_start_up(patcher: Patcher) -> None:
-    native = torch.cuda._lazy_init
+    native: Any = torch.cuda._lazy_init
 
     @patcher.replace(torch.cuda, "_lazy_init")
     def lazy_init() -> None:

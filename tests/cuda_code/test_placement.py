@@ -38,7 +38,7 @@ def test_moves(device, on_device):
         x.to(device=device),
         x.to(device, non_blocking=True),
         x.to(device, torch.float32, True),
-        x.to(**{"device": device}),
+        x.to(**{"device": device}),  # noqa: PIE804
         torch.Tensor.to(x, device),
         *map(torch.Tensor.cuda, [x]),
     ]
@@ -77,7 +77,7 @@ def test_factories(device, on_device):
 
 @pytest.mark.parametrize("name", ["zeros", "ones", "empty", "randn", "arange", "randperm", "tensor", "hann_window"])
 def test_factories_that_no_rewrite_can_see(name, on_device):
-    assert on_device(vars(torch)[name](2, **{"device": "cuda"}))
+    assert on_device(vars(torch)[name](2, **{"device": "cuda"}))  # noqa: PIE804
 
 
 def test_wrapped_factories_are_still_like_builtins():
@@ -121,7 +121,7 @@ def test_every_spelling_of_torch_cuda():
 
 def test_torch_itself_still_sees_the_truth():
     assert not vars(torch)["cuda"].is_available()
-    with pytest.raises((AssertionError, RuntimeError), match="CUDA|NVIDIA"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
         vars(torch)["cuda"].current_device()
 
 

@@ -3,12 +3,11 @@ import functools
 
 import pytest
 import torch
+from devshim.backends.cpu.processor import slow_dtypes
 from torch import nn
 from torch.cuda import amp
 from torch.cuda.amp import GradScaler, autocast
 from torch.utils.checkpoint import checkpoint
-
-from devshim.backends.cpu.processor import slow_dtypes
 
 slow_float16 = pytest.mark.skipif(torch.float16 not in slow_dtypes(), reason="this CPU is fast in float16")
 SLOW = sorted(slow_dtypes(), key=str)

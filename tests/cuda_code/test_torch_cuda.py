@@ -52,7 +52,7 @@ def test_submodules():
         torch.cuda.nvtx.range_push("inner")
         torch.cuda.nvtx.range_pop()
     assert torch.cuda.memory.max_memory_allocated() > 0
-    with pytest.raises(DevshimError, match="torch.cuda.nccl.all_reduce needs NVIDIA's driver"):
+    with pytest.raises(DevshimError, match=r"torch\.cuda\.nccl\.all_reduce needs NVIDIA's driver"):
         torch.cuda.nccl.all_reduce([])
 
 

@@ -9,7 +9,7 @@ import sys
 here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
 
-if os.environ.get("DEVSHIM_SESSION") and sys.version_info[:2] >= (3, 10):  # noqa: UP036
+if os.environ.get("DEVSHIM_SESSION") and sys.version_info[:2] >= (3, 10):
     import importlib.util
 
     if importlib.util.find_spec("devshim") is None:
