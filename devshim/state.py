@@ -22,6 +22,8 @@ class State:
         self.stand_ins: dict[str, Callable[[str], Any]] = {}
         # Set once torch is imported.
         self.loaded_target: Target | None = None
+        # The type of the target's device. Reading it from a torch.device takes a third of a microsecond.
+        self.real_type = ""
         # Until the program asks for CUDA, it must run exactly as it would without devshim.
         self.cuda_requested = False
         # The index that the program last selected, which may lie beyond the real devices.

@@ -9,13 +9,14 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rewrite.torch_names import FROM_DATA
 from devshim.state import state
 
 
 def _adapt(dynamo: ModuleType, patcher: Patcher) -> None:
     import torch
 
-    from devshim.runtime import factories, placement
+    from devshim.runtime import placement
 
     graph = dynamo.output_graph.OutputGraph
     native = graph.create_proxy
@@ -30,7 +31,7 @@ def _adapt(dynamo: ModuleType, patcher: Patcher) -> None:
     for function in (placement.translate, placement.request_cuda):
         torch.compiler.assume_constant_result(function)
     # Dynamo lists what is in torch when it first compiles, and so would know only one of each pair.
-    for name in factories.FROM_DATA:
+    for name in FROM_DATA:
         torch.compiler.allow_in_graph([getattr(torch, name), inspect.unwrap(getattr(torch, name))])
     _never_compile_alone(dynamo)
 

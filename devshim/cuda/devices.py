@@ -13,7 +13,7 @@ from devshim.state import state
 
 
 def is_available() -> bool:
-    return placement.cuda_visible()
+    return state.cuda_requested or placement.cuda_visible()
 
 
 def device_count() -> int:

@@ -12,7 +12,7 @@ from devshim.rewrite.tree import Tree
 # code that lists a module's settings all pass those by.
 RUNTIME = "__devshim__"
 
-Argument = ast.expr | str | bool | None
+Argument = ast.expr | str | bool | tuple[str | None, ...] | None
 
 
 class Edits:
@@ -43,9 +43,15 @@ class Edits:
         def placed(node: ast.expr) -> ast.expr:
             return ast.copy_location(node, at)
 
+        def value(argument: Argument) -> ast.expr:
+            if isinstance(argument, tuple):
+                return placed(ast.Tuple(list(map(value, argument)), ast.Load()))
+            if isinstance(argument, ast.expr):
+                return self._replaced.get(argument, argument)
+            return placed(ast.Constant(argument))
+
         function = placed(ast.Attribute(placed(ast.Name(RUNTIME, ast.Load())), helper, ast.Load()))
-        values = [self._replaced.get(a, a) if isinstance(a, ast.expr) else placed(ast.Constant(a)) for a in arguments]
-        return ast.copy_location(ast.Call(function, values, []), at)
+        return ast.copy_location(ast.Call(function, list(map(value, arguments)), []), at)
 
     def apply(self, header: bool) -> None:
         for node in reversed(self._tree.nodes):

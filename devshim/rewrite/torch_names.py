@@ -14,6 +14,8 @@ VIEWED = {
 _NOT_FACTORIES = {"device", "load", "autocast", "GradScaler", "compile", "vmap", "cond"}
 _FACTORY_MODULES = {"torch", "torch.nn", "torch.fft", "torch.nested", "torch.sparse", "torch.signal.windows"}
 _OTHER_FACTORIES = {"torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader", "torch.nn.utils.skip_init"}
+# These touch the device before they reach the dispatcher, so they are wrapped for all callers.
+FROM_DATA = ("tensor", "as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
 FACTORY_METHODS = {"new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided"}
 SIXTEEN_BIT = {"torch.float16", "torch.half", "torch.bfloat16"}
 

@@ -102,6 +102,8 @@ class _Rewriter:
             self._factory(node)
             if name == "torch.Generator" and first:
                 self.edits.wrap(first, "device")
+            elif name.removeprefix("torch.") in torch_names.FROM_DATA and _has_keyword(node, "device"):
+                self.edits.wrap(function, "unwrapped")
         elif tree.is_builtin(function, "getattr", "hasattr") and first and len(node.args) > 1:
             if text_of(node.args[1]) == "cuda" or (tree.imported_name(first) or "").partition(".")[0] == "torch":
                 self.edits.wrap(first, "view")
@@ -164,12 +166,11 @@ class _Rewriter:
     def _compared(self, node: ast.expr, comparison: Comparison, decision: Decision, answer: Argument) -> ast.expr:
         left, operator, right, kinds, literal = comparison
         # A check passes for any device that may have come from a tensor.
-        arguments: list[Argument] = [left, right]
-        arguments += [kind.removeprefix("held ") if decision.is_check else kind for kind in kinds]
+        rule = (operator, *(kind.removeprefix("held ") if decision.is_check else kind for kind in kinds), literal)
         if isinstance(node, ast.Call) and operator != "startswith":
-            node.args[:2] = [_starred(self.edits.call(node, "operands", *arguments, literal, answer))]
+            node.args[:2] = [_starred(self.edits.call(node, "operands", left, right, rule, answer))]
             return node
-        return self.edits.call(node, "compare", *arguments, literal, answer, operator)
+        return self.edits.call(node, "compare", left, right, rule, answer)
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         module = (node.module or "") if isinstance(node, ast.ImportFrom) and not node.level else ""

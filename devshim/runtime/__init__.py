@@ -29,7 +29,7 @@ def _unchanged(value: Any, *context: object) -> Any:
     return value
 
 
-view = device = device_name = mark_host = dtype = pinning = keywords = callee = _unchanged
+view = device = device_name = mark_host = dtype = pinning = keywords = callee = unwrapped = _unchanged
 asked = unless_denied = reanswer = _unchanged
 
 
@@ -37,9 +37,8 @@ def operands(left: Any, right: Any, *context: Any) -> tuple[Any, Any]:
     return left, right
 
 
-def compare(left: Any, right: Any, left_kind: str, right_kind: str, literal: str | None, answer: str, how: str) -> Any:
-    left, right = operands(left, right, left_kind, right_kind, literal, answer)
-    return COMPARISONS[how](left, right)
+def compare(left: Any, right: Any, rule: tuple[Any, ...], answer: str) -> Any:
+    return COMPARISONS[rule[0]](left, right)
 
 
 def answer_for_caller(function: str, positive: bool, fallback: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -11,8 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from devshim.rewrite.answers import NO, YES
+from devshim.runtime import COMPARISONS
 from devshim.runtime.placement import names_cuda
 from devshim.state import state
+
+# A comparison's operator, the kind of each side, and the device that it spells out. See `questions.Comparison`.
+Rule = tuple[str, str, str, str | None]
+# Comparing these has no side effect, and always gives the same result.
+_PLAIN = frozenset({str, torch.device})
 
 
 class _OnCuda:
@@ -34,11 +41,10 @@ _ON_CUDA = _OnCuda()
 
 def asked(subject: Any, answer: str) -> Any:
     if answer == YES and state.cuda_requested:
-        real = state.target.device
         if isinstance(subject, Tensor):
-            if subject.is_cpu if real.type == "cpu" else subject.device.type == real.type:
+            if subject.is_cpu if state.real_type == "cpu" else subject.device.type == state.real_type:
                 return _ON_CUDA
-        elif isinstance(subject, torch.device) and subject.type == real.type:
+        elif isinstance(subject, torch.device) and subject.type == state.real_type:
             return _ON_CUDA
     return subject
 
@@ -51,10 +57,23 @@ def reanswer(stored: Any, without_cuda: bool) -> Any:
     return without_cuda if stored is (not without_cuda) else stored
 
 
-def operands(
-    left: Any, right: Any, left_kind: str, right_kind: str, literal: str | None, answer: str
-) -> tuple[Any, Any]:
+def compare(left: Any, right: Any, rule: Rule, answer: str) -> Any:
+    if not is_dynamo_compiling() and type(left) in _PLAIN and type(right) in _PLAIN and state.cuda_requested:
+        return remembered(left, right, rule, answer)
+    return _compare(left, right, rule, answer)
+
+
+def _compare(left: Any, right: Any, rule: Rule, answer: str) -> Any:
+    left, right = operands(left, right, rule, answer)
+    return COMPARISONS[rule[0]](left, right)
+
+
+remembered = functools.lru_cache(maxsize=1024)(_compare)
+
+
+def operands(left: Any, right: Any, rule: Rule, answer: str) -> tuple[Any, Any]:
     """Respell the side of a comparison that is a device, so that Python's own result is the answer."""
+    _, left_kind, right_kind, literal = rule
     if answer == YES and state.cuda_requested:
         if left_kind:
             left = _as_cuda(left, left_kind, right, literal)
@@ -66,24 +85,25 @@ def operands(
 
 
 def _as_cuda(value: Any, kind: str, other: Any, literal: str | None) -> Any:
-    real = state.target.device
     # Where the device is the CPU, a "cpu" that the program chose itself is no sign of CUDA.
-    if real.type == "cpu" and (kind.startswith("held") or (isinstance(value, str) and kind != "text")):
+    if state.real_type == "cpu" and (kind.startswith("held") or (isinstance(value, str) and kind != "text")):
         return value
     spelled = _cuda_in(other)
     if spelled is None and literal != "cpu":
         return value
     if isinstance(value, torch.device):
-        if value.type != real.type:
+        if value.type != state.real_type:
             return value
         return spelled if isinstance(spelled, torch.device) else torch.device("cuda", state.current_index)
     if not isinstance(value, str):
         return value
-    if value.partition(":")[0] == real.type:
+    if value.partition(":")[0] == state.real_type:
         return spelled if isinstance(spelled, str) else "cuda"
     package, _, tensor_type = value.rpartition(".")
     return (
-        f"torch.cuda.{tensor_type}" if package == ("torch" if real.type == "cpu" else f"torch.{real.type}") else value
+        f"torch.cuda.{tensor_type}"
+        if package == ("torch" if state.real_type == "cpu" else f"torch.{state.real_type}")
+        else value
     )
 
 

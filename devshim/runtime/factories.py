@@ -7,17 +7,17 @@ import sys
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils import _device
 
 from devshim.patcher import Patcher
+from devshim.rewrite.torch_names import FROM_DATA
 from devshim.runtime import dispatcher, placement
 from devshim.state import state
 
 # Nearly every factory allocates through the first two. The rest have CUDA kernels of their own.
 _ALLOCATORS = ("empty.memory_format", "empty_strided", "tril_indices", "triu_indices")
-# These touch the device before they reach the dispatcher.
-FROM_DATA = ("tensor", "as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor")
 _METHODS_FROM_DATA = ("new_tensor", "new")
 
 
@@ -71,6 +71,11 @@ class _Factory:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__name__ if getattr(torch, self.__name__) is self else self._native.__reduce__()
+
+
+def unwrapped(function: Any) -> Any:
+    """For a rewritten call, whose arguments are translated already."""
+    return function._native if not is_dynamo_compiling() and type(function) is _Factory else function
 
 
 @functools.cache

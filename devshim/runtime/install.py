@@ -10,18 +10,24 @@ from devshim.state import state
 
 def install(patcher: Patcher) -> None:
     target = state.target
+    state.real_type = target.device.type
     placement.watched_dtypes.update(target.watched_dtypes)
     patcher.on_undo(placement.reset)
     moves.install(patcher)
     factories.install(patcher)
 
-    helpers = {placement: "device device_name mark_host dtype pinning keywords callee", views: "view"}
+    helpers = {
+        placement: "device device_name mark_host dtype pinning keywords callee",
+        views: "view",
+        factories: "unwrapped",
+    }
     if target.emulates_cuda:
         from devshim.cuda import namespace, tensor_types
 
         tensor_types.install(patcher)
         views.install(patcher, {**namespace.overrides(), **target.view_overrides()}, namespace.substitute)
-        helpers[answering] = "asked unless_denied reanswer operands answer_for_caller"
+        helpers[answering] = "asked unless_denied reanswer operands compare answer_for_caller"
+        patcher.on_undo(answering.remembered.cache_clear)
     else:
         views.install(patcher, target.view_overrides(), lambda module, attribute, real: real)
     for module, names in helpers.items():

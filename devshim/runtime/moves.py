@@ -17,9 +17,8 @@ from devshim.runtime import placement
 from devshim.runtime.placement import HOST, translated, watched_dtypes
 from devshim.state import state
 
-_Device = torch.device
-_NOTHING: Any = object()
-_NON_BLOCKING = {"non_blocking"}
+_Device, _Dtype = torch.device, torch.dtype
+_DEVICE_TYPES = frozenset({str, int, torch.device})
 
 
 def install(patcher: Patcher) -> None:
@@ -41,21 +40,43 @@ def _install_tensor_moves(patcher: Patcher) -> None:
     on_host = state.target.device.type == "cpu"
 
     @patcher.replace(Tensor, "to")
-    def to(self: Tensor, first: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Tensor:
-        # The first two returns are nearly every call.
-        kind = type(first)
-        if kind is torch.dtype and not kwargs:
-            if first in watched_dtypes:
-                placement.dtype(first)
-            return native_to(self, first, *args)
-        if (kind is str or kind is _Device) and not args and (not kwargs or kwargs.keys() == _NON_BLOCKING):
-            if on_host and first in translated and type(self) is Tensor and self.is_cpu:
-                if self.dtype in watched_dtypes:
-                    placement.dtype(self.dtype)
-                return self
-            if kind is _Device and first == HOST and first is not HOST and not state.host_lines:
-                return native_to(self, first, **kwargs)
-        return move(self, args if first is _NOTHING else (first, *args), kwargs)
+    def to(
+        self: Tensor,
+        first: Any = None,
+        second: Any = None,
+        /,
+        *args: Any,
+        device: Any = None,
+        dtype: Any = None,
+        non_blocking: Any = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        # Short cuts for the common forms, spelled out since passing *args on costs a quarter of a microsecond.
+        if type(self) is Tensor and not (args or kwargs) and (first is None or device is None):
+            asked = device if first is None else first
+            kind = type(asked)
+            if (kind is _Device or kind is str or kind is int) and (second is None or dtype is None):
+                real = translated.get(asked)
+                if real is None and kind is _Device and asked is not HOST and not state.host_lines:
+                    real = asked if asked in translated else None  # As in `x.to(y.device)`.
+                if real is not None:
+                    wanted = dtype if second is None else second
+                    stays = wanted is None and on_host and (real is not asked or asked == HOST) and self.is_cpu
+                    moved = self if stays and state.cuda_requested else native_to(self, real, wanted, non_blocking)
+                    if (wanted or moved.dtype) in watched_dtypes:
+                        placement.dtype(moved.dtype)
+                    return moved
+            elif second is None and (asked is None or (kind is _Dtype and dtype is None and device is None)):
+                moved = native_to(self, None, asked or dtype, non_blocking)
+                if (asked or dtype) in watched_dtypes:
+                    placement.dtype(moved.dtype)
+                return moved
+        if second is not None or args:
+            args = (first, second, *args)
+        elif first is not None:
+            args = (first,)
+        named = {"device": device, "dtype": dtype, "non_blocking": non_blocking or None}
+        return move(self, args, {name: value for name, value in named.items() if value is not None} | kwargs)
 
     def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         asked = kwargs.get("device", args[0] if args else None)
@@ -69,7 +90,8 @@ def _install_tensor_moves(patcher: Patcher) -> None:
 
     @patcher.replace(Tensor, "cuda")
     def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
-        if on_host and device is None and not kwargs and state.cuda_requested and type(self) is Tensor and self.is_cpu:
+        known = state.cuda_requested if device is None else type(device) in _DEVICE_TYPES and translated.get(device)
+        if on_host and known and not kwargs and type(self) is Tensor and self.is_cpu:
             if self.dtype in watched_dtypes:
                 placement.dtype(self.dtype)
             return self

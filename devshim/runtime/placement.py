@@ -18,8 +18,8 @@ _Device = torch.device
 # On the CPU backend `x.device` equals torch.device("cpu"), yet `.to()` must copy only for the
 # second. Rewritten code gets this very object whenever it names the host.
 HOST = torch.device("cpu")
-# Each CUDA device that the program has named, with the real one.
-translated: dict[str | int | torch.device, torch.device] = {}
+# Each device that the program has named, with the real one, or with None if it is not CUDA.
+translated: dict[str | int | torch.device, torch.device | None] = {}
 # The target's `watched_dtypes` that it has not met yet, and those seen before CUDA was asked for.
 watched_dtypes: set[torch.dtype] = set()
 _early_dtypes: set[torch.dtype] = set()
@@ -49,10 +49,9 @@ def cuda_visible() -> bool:
 def device(value: Any) -> Any:
     """The real device for a CUDA one. Any other value comes back as it is."""
     kind = type(value)
-    if kind is str or kind is _Device or kind is int:
-        if is_dynamo_compiling():
-            return translate(value)
-        return translated.get(value) or translate(value)
+    if kind is _Device or kind is str or kind is int:
+        real = False if is_dynamo_compiling() else translated.get(value, False)
+        return translate(value) if real is False else real or value
     if isinstance(value, str):
         return translate(str.__str__(value)) if value.startswith("cuda") else value
     if kind.__module__ == "numpy" and kind.__name__.startswith("int"):
@@ -61,7 +60,10 @@ def device(value: Any) -> Any:
 
 
 def translate(value: str | int | torch.device) -> str | int | torch.device:
-    if state.loaded_target is None or not names_cuda(value):
+    if state.loaded_target is None:
+        return value
+    if not names_cuda(value):
+        translated[value] = None
         return value
     index = index_of(value)
     request_cuda()

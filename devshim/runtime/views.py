@@ -7,17 +7,20 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from devshim.patcher import Patcher
 from devshim.rewrite.torch_names import is_cuda_module
 
 # Given a module's name, an attribute's name and its real value, the value that the program sees.
 Substitute = Callable[[str, str, Any], Any]
 
-_OFTEN_MOCKED = ("is_available", "device_count", "is_bf16_supported", "get_device_capability")
 _views: dict[str, ModuleType] = {}
 
 
 def view(value: Any) -> Any:
+    if value is torch:
+        return _views.get("torch", value)
     if isinstance(value, ModuleType):
         return _views.get(value.__name__, value)
     return value
@@ -51,21 +54,23 @@ def make_view(patcher: Patcher, real: ModuleType, substitute: Substitute) -> Mod
     # For each name that was substituted, the real value and the one shown.
     shown: dict[str, tuple[Any, Any]] = {}
 
-    class View(ModuleType):
-        def __getattr__(self, attribute: str) -> Any:
-            value = getattr(real, attribute)
-            if not active:
-                return value
-            if attribute in shown and shown[attribute][0] is value:
-                return shown[attribute][1]
-            seen = substitute(real.__name__, attribute, value)
-            if seen is not value:
-                shown[attribute] = value, seen
-            # Coming through here costs a microsecond. Names that programs mock must come each time.
-            if isinstance(value, ModuleType) or (seen is not value and attribute not in _OFTEN_MOCKED):
-                vars(self)[attribute] = seen
-            return seen
+    def look_up(attribute: str) -> Any:
+        value = getattr(real, attribute)
+        if not active:
+            return value
+        if attribute in shown and shown[attribute][0] is value:
+            return shown[attribute][1]
+        seen = substitute(real.__name__, attribute, value)
+        # Coming through here costs a microsecond, so the next read takes a shorter way.
+        if isinstance(value, ModuleType):
+            vars(made)[attribute] = seen
+        elif seen is not value:
+            setattr(View, attribute, _until_replaced(vars(real), attribute, value, seen, look_up))
+        if seen is not value:
+            shown[attribute] = value, seen
+        return seen
 
+    class View(ModuleType):
         def __setattr__(self, attribute: str, value: Any) -> None:
             vars(self).pop(attribute, None)
             # A program that puts back what it read must not leave a stand-in in the real module.
@@ -80,7 +85,7 @@ def make_view(patcher: Patcher, real: ModuleType, substitute: Substitute) -> Mod
             return dir(real)
 
     made = View(real.__name__)
-    vars(made).update(__doc__=real.__doc__, __spec__=real.__spec__, __package__=real.__package__)
+    vars(made).update(__getattr__=look_up, __doc__=real.__doc__, __spec__=real.__spec__, __package__=real.__package__)
     identity = dict(vars(made))
 
     def pass_through() -> None:
@@ -88,10 +93,25 @@ def make_view(patcher: Patcher, real: ModuleType, substitute: Substitute) -> Mod
         active = False
         vars(made).clear()
         vars(made).update(identity)
+        for attribute in shown.keys() & vars(View).keys():
+            delattr(View, attribute)
         _restore_globals({id(seen): original for original, seen in shown.values()} | {id(made): real})
 
     patcher.on_undo(pass_through)
     return made
+
+
+def _until_replaced(
+    namespace: dict[str, Any], attribute: str, original: Any, seen: Any, look_up: Callable[[str], Any]
+) -> property:
+    """Programs mock names in the real module. The view must then show what they put there."""
+
+    def read(view: Any) -> Any:
+        if attribute in namespace and namespace[attribute] is original:
+            return seen
+        return look_up(attribute)
+
+    return property(read)
 
 
 def _restore_globals(originals: Mapping[int, Any]) -> None:

@@ -1,0 +1,117 @@
+"""What devshim costs, beside the same programs ported to the CPU. Run it on a quiet machine with no GPU.
+
+python benchmarks/overhead.py [step] [calls] [start] [imports]
+"""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+from pairs import Pair
+
+
+class Row(NamedTuple):
+    what: str
+    measured: str
+    figure: float
+    limit: float
+
+
+def step(scratch: Path) -> Iterator[Row]:
+    pair, ratios, times = Pair(scratch, "tiny_step.py"), [], []
+    # Two runs of one program differ by a percent or two, so several pairs of processes take turns.
+    for _ in range(9):
+        with pair.both() as (ours, ported):
+            rounds = [(ours.seconds(), ported.seconds()) for _ in range(110)][10:]
+        ratios.append(median(a / b for a, b in rounds))
+        times.append(median(b for _, b in rounds))
+    yield Row("training step, ratio", f"port {median(times) * 1e3:.2f} ms", median(ratios), 1.02)
+
+
+def calls(scratch: Path) -> Iterator[Row]:
+    pair, times = Pair(scratch, "calls.py"), defaultdict(list)
+    for _ in range(5):
+        with pair.both() as (ours, ported):
+            names, _ = ours.line().split(";"), ported.line()
+            for name in names * 30:
+                times[name].append((ours.seconds(name) * 1e6, ported.seconds(name) * 1e6))
+    for name, rounds in times.items():
+        measured = f"port {median(b for _, b in rounds):.2f} µs"
+        yield Row(f"{name}, µs added", measured, median(a - b for a, b in rounds), 0.4)
+
+
+def start(scratch: Path) -> Iterator[Row]:
+    pair = Pair(scratch, "first_tensor.py")
+
+    def first_tensor(side: int) -> tuple[float, float]:
+        began = time.perf_counter()
+        with pair.start(side) as program:
+            program.line()
+            return time.perf_counter() - began, psutil.Process(program.pid).memory_info().rss / 1e6
+
+    rounds = [(*first_tensor(0), *first_tensor(1)) for _ in range(22)][1:]
+    _, _, port_seconds, port_megabytes = map(median, zip(*rounds, strict=True))
+    yield Row("warm start-up, ratio", f"port {port_seconds:.2f} s", median(a / b for a, _, b, _ in rounds), 1.10)
+    yield Row("memory, MB added", f"port {port_megabytes:.0f} MB", median(a - b for _, a, _, b in rounds), 20)
+
+
+_MODULE = """
+import torch
+
+class Block{0}(torch.nn.Module):
+    def forward(self, x):
+        mask = torch.ones({0}, device="cuda")
+        if x.is_cuda:
+            mask = mask.cuda()
+        return x * mask if torch.cuda.is_available() else x
+"""
+_IMPORTER = """
+import importlib, time, torch
+torch.ones(1).cuda()
+start = time.perf_counter()
+for number in range({}):
+    importlib.import_module(f"block{{number}}")
+print(time.perf_counter() - start)
+"""
+
+
+def imports(scratch: Path) -> Iterator[Row]:
+    for number in range(1000):
+        (scratch / f"block{number}.py").write_text(_MODULE.format(number))
+    times = defaultdict(list)
+    for count in (100, 1000) * 5:
+        pair = Pair(scratch, "importer.py", _IMPORTER.format(count))
+        shutil.rmtree(scratch / "cache", ignore_errors=True)
+        for cache in ("cold", "warm"):
+            with pair.start(0) as program:
+                times[cache, count].append(float(program.line()) / count * 1e3)
+    for cache in ("cold", "warm"):
+        few, many = (median(times[cache, count]) for count in (100, 1000))
+        # Linear growth keeps this at 1. Quadratic growth would make it 10.
+        yield Row(f"{cache} import per module, 1,000 to 100", f"{many:.2f} and {few:.2f} ms", many / few, 1.5)
+
+
+def main() -> int:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (step, calls, start, imports)}
+    if unknown := set(sys.argv[1:]) - benchmarks.keys():
+        sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(benchmarks)}")
+    missed = False
+    for name in sys.argv[1:] or benchmarks:
+        with tempfile.TemporaryDirectory() as scratch:
+            for what, measured, figure, limit in benchmarks[name](Path(scratch)):
+                missed |= figure > limit
+                print(f"{what:38}{figure:7.3f}  {'MISSES' if figure > limit else 'within'} {limit:<5} ({measured})")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
