@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 __all__ = ["DevshimError", "device", "patch", "unpatch"]
 __version__ = "0.1.0"
+
+# In a checkout, backends/ and patches/ lie beside this package. An installation has them inside it.
+if not os.path.isdir(os.path.join(__path__[0], "backends")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 
 def patch(

@@ -9,7 +9,7 @@ torch.cuda.manual_seed_all(0)
 print("training on", torch.cuda.get_device_name(0))
 
 
-def spirals(count):
+def spirals(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Points on three interleaved arms, each labelled with its arm."""
     arm = torch.randint(3, (count,), device="cuda")
     radius = torch.rand(count, device="cuda")

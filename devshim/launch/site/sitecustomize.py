@@ -14,11 +14,7 @@ if os.environ.get("DEVSHIM_SESSION") and sys.version_info[:2] >= (3, 10):
 
     if importlib.util.find_spec("devshim") is None:
         package = os.path.dirname(os.path.dirname(here))
-        # In a checkout, backends/ and patches/ lie beside the package.
-        folders = [package] if os.path.isdir(os.path.join(package, "backends")) else [package, os.path.dirname(package)]
-        spec = importlib.util.spec_from_file_location(
-            "devshim", os.path.join(package, "__init__.py"), submodule_search_locations=folders
-        )
+        spec = importlib.util.spec_from_file_location("devshim", os.path.join(package, "__init__.py"))
         assert spec is not None and spec.loader is not None
         sys.modules["devshim"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["devshim"])

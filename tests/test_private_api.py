@@ -1,0 +1,21 @@
+"""Each private name of torch that devshim uses. If one moves, this says which before a user finds out."""
+
+import pkgutil
+
+import pytest
+
+NAMES = """
+    torch._C:DispatchKey.BackendSelect torch._C:_dispatch_keyset_full_after torch._C:_jit_pass_inline
+    torch._C:_set_sdp_use_math torch.cuda:_lazy_init torch.library:Library._destroy
+    torch._dynamo.eval_frame:skip_code torch._dynamo.output_graph:OutputGraph.create_proxy
+    torch.jit._builtins:_find_builtin torch.jit._builtins:_register_builtin torch.jit.frontend:parse_def
+    torch.nn:SyncBatchNorm._check_input_dim torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle
+    torch:ops.aten._local_scalar_dense.default._schema torch.optim.optimizer:_get_capturable_supported_devices
+    torch.serialization:_package_registry torch.utils._device:DeviceContext torch.utils._device:_device_constructors
+    torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_leaves torch.utils._pytree:tree_map_only
+""".split()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_is_still_there(name):
+    assert pkgutil.resolve_name(name) is not None
