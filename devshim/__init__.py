@@ -27,6 +27,7 @@ def patch(
     exclude: str | Iterable[str] | None = None,
     include: str | Iterable[str] | None = None,
     strict: bool | None = None,
+    profile: bool | None = None,
     quiet: bool | None = None,
     verbose: bool | None = None,
 ) -> None:
@@ -38,7 +39,9 @@ def patch(
     from devshim import in_process
 
     given = {"backend": backend, "device": device, "exclude": exclude, "include": include}
-    in_process.patch(sys._getframe(1), given | {"strict": strict, "quiet": quiet, "verbose": verbose})
+    in_process.patch(
+        sys._getframe(1), given | {"strict": strict, "profile": profile, "quiet": quiet, "verbose": verbose}
+    )
 
 
 def unpatch() -> None:

@@ -20,6 +20,7 @@ _RUN_OPTIONS = [
     ("--exclude", "MODULE", "do not rewrite this module or package (repeatable)"),
     ("--include", "MODULE", "rewrite this module or package, though it is device-aware (repeatable)"),
     ("--strict", None, "stop at a fallback or a change of precision"),
+    ("--profile", None, "at exit, list the operators that fell back to the CPU"),
     ("--quiet", None, "do not name the device"),
     ("--verbose", None, "show what is rewritten, and each decision"),
 ]

@@ -15,6 +15,7 @@ class Options(NamedTuple):
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     strict: bool = False
+    profile: bool = False
     quiet: bool = False
     verbose: bool = False
 
@@ -64,6 +65,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "exclude": _modules,
     "include": _modules,
     "strict": _switch,
+    "profile": _switch,
     "quiet": _switch,
     "verbose": _switch,
 }

@@ -50,6 +50,14 @@ def drop_own_frame(error: BaseException) -> None:
     """Call before a bare `raise`, so that a syntax error reads exactly as Python's own."""
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next
+    if sys.version_info < (3, 11):
+        import ctypes
+
+        # There `raise` takes the traceback from sys.exc_info(), which only C can set. It keeps these references.
+        info = [ctypes.py_object(part) for part in (type(error), error, error.__traceback__)]
+        for part in info:
+            ctypes.pythonapi.Py_IncRef(part)
+        ctypes.pythonapi.PyErr_SetExcInfo(*info)
 
 
 def rewrite_file(name: str, path: str, source: bytes) -> Compiled | None:

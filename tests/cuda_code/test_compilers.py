@@ -17,12 +17,12 @@ def checks(x):
 
 
 def contexts(x):
-    with (
-        torch.autocast("cuda"),
-        torch.cuda.amp.autocast(),
-        torch.cuda.device(0),
-        torch.cuda.stream(torch.cuda.Stream()),
-    ):
+    with torch.autocast("cuda"), torch.cuda.amp.autocast():
+        return x + 1
+
+
+def scopes(x):
+    with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.Event(enable_timing=True).record()
@@ -55,6 +55,7 @@ FUNCTIONS = {
     "compared": lambda x: x + (x.device == DEVICE) + x.get_device(),
     "checks": checks,
     "contexts": contexts,
+    "scopes": scopes,
     "placement": placement,
 }
 
@@ -66,6 +67,8 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_compiles_to_one_graph_and_only_once(name):
+    if name == "scopes" and torch.__version__ < "2.5":
+        pytest.skip("this Dynamo cannot trace the real torch.cuda.device either")
     function, x = FUNCTIONS[name], torch.ones(2).cuda()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     first = compiled(x)
