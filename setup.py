@@ -1,4 +1,4 @@
-"""Adds devshim.pth to the top of site-packages, which pyproject.toml has no way to say."""
+"""Adds devshim.pth to the top of site-packages, and matrix.yaml to the package. pyproject.toml cannot say either."""
 
 from pathlib import Path
 
@@ -15,6 +15,8 @@ class BuildWithStartUpFile(build_py):
         super().run()
         top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
         Path(top, "devshim.pth").write_text(START_UP, encoding="ascii")
+        if not self.editable_mode:
+            self.copy_file("matrix.yaml", str(Path(self.build_lib, "devshim")))
 
 
 setup(cmdclass={"build_py": BuildWithStartUpFile})

@@ -1,11 +1,13 @@
 """What devshim costs, beside the same programs ported to the CPU. Run it on a quiet machine with no GPU.
 
-python benchmarks/overhead.py [step] [calls] [start] [imports]
+python benchmarks/overhead.py [step] [calls] [start] [imports] [detection]
 """
 
 from __future__ import annotations
 
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +18,7 @@ from statistics import median
 from typing import NamedTuple
 
 import psutil
-from pairs import Pair
+from pairs import Pair, environment
 
 
 class Row(NamedTuple):
@@ -100,8 +102,37 @@ def imports(scratch: Path) -> Iterator[Row]:
         yield Row(f"{cache} import per module, 1,000 to 100", f"{many:.2f} and {few:.2f} ms", many / few, 1.5)
 
 
+_DETECTION = """
+import sys, time
+start = time.perf_counter()
+from devshim.hardware.machine import Machine
+from devshim.options import Options
+from devshim.selection import choose
+backend = choose(Options(), Machine(*sys.argv[1:])).tried[-1].backend.name
+print(backend, (time.perf_counter() - start) * 1e3)
+"""
+
+
+def detection(scratch: Path) -> Iterator[Row]:
+    """In a new process, with devshim's imports. The Radeon is a description, with a wheel of real size."""
+    sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+    import machines
+
+    radeon = machines.Description(scratch).amd(machines.RAPHAEL, machines.RX_6600).rocm_torch(*machines.ROCM_6_4)
+    for number in range(3000):
+        radeon.package_file(f"torch/lib/rocblas/library/Kernels_{number}_gfx1030.hsaco")
+    os.truncate(radeon.site / "torch/lib/libtorch_python.so", 34 * 2**20)
+    for number in range(100):
+        radeon.file(f"sys/bus/pci/devices/0000:ff:{number:02x}.0/class", "0x060000")
+    for name, folders in (("this machine", ()), ("RX 6600 XT and an iGPU", (radeon.root, radeon.site))):
+        command = [sys.executable, "-c", _DETECTION, *map(str, folders)]
+        runs = [subprocess.check_output(command, env=environment(scratch), text=True).split() for _ in range(16)]
+        measured = f"chose {runs[0][0]}; {float(runs[0][1]):.0f} ms with no cache"
+        yield Row(f"detection on {name}, ms", measured, median(float(time) for _, time in runs[1:]), 50)
+
+
 def main() -> int:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (step, calls, start, imports)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (step, calls, start, imports, detection)}
     if unknown := set(sys.argv[1:]) - benchmarks.keys():
         sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(benchmarks)}")
     missed = False
@@ -109,7 +140,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             for what, measured, figure, limit in benchmarks[name](Path(scratch)):
                 missed |= figure > limit
-                print(f"{what:38}{figure:7.3f}  {'MISSES' if figure > limit else 'within'} {limit:<5} ({measured})")
+                print(f"{what:42}{figure:7.3f}  {'MISSES' if figure > limit else 'within'} {limit:<5} ({measured})")
     return int(missed)
 
 

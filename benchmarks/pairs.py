@@ -29,9 +29,7 @@ class Pair:
             [str(devshim), "run", "--quiet", str(scratch / name)],
             [sys.executable, str(scratch / f"port_{name}")],
         )
-        # Both sides cache their bytecode, as they do for users.
-        self._environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-        self._environment["DEVSHIM_CACHE_DIR"] = str(scratch / "cache")
+        self._environment = environment(scratch)
 
     def start(self, side: int) -> Running:
         """Side 0 is devshim's, and side 1 the port."""
@@ -54,6 +52,12 @@ class Running(subprocess.Popen[str]):
     def seconds(self, request: str = "") -> float:
         print(request, file=self.stdin, flush=True)
         return float(self.line())
+
+
+def environment(scratch: Path) -> dict[str, str]:
+    # Bytecode is cached, as it is for users.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return variables | {"DEVSHIM_CACHE_DIR": str(scratch / "cache")}
 
 
 def port(source: str) -> str:

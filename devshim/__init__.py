@@ -30,6 +30,7 @@ def patch(
     profile: bool | None = None,
     quiet: bool | None = None,
     verbose: bool | None = None,
+    matrix: str | os.PathLike[str] | None = None,
 ) -> None:
     """Make CUDA code run on the best device here, from now on, in this process and its children.
 
@@ -38,7 +39,7 @@ def patch(
     """
     from devshim import in_process
 
-    given = {"backend": backend, "device": device, "exclude": exclude, "include": include}
+    given = {"backend": backend, "device": device, "exclude": exclude, "include": include, "matrix": matrix}
     in_process.patch(
         sys._getframe(1), given | {"strict": strict, "profile": profile, "quiet": quiet, "verbose": verbose}
     )

@@ -19,8 +19,9 @@ patcher = Patcher()
 def activate(session: Session) -> None:
     """Rewrite what is imported from now on, and adapt torch when it is imported."""
     state.session, state.options = session, session.options
-    if session.detection.native:
+    if session.native:
         return
+    plugins.load_backend(session.backend_module).prepare(session.details, patcher)
     loader.install(patcher)
     watch = ImportWatch(patcher)
     watch.after_import("torch", lambda torch: _adapt_torch(session))
@@ -50,5 +51,5 @@ def _schedule(watch: ImportWatch, name: str, apply: Callable[[ModuleType, Patche
 def _adapt_torch(session: Session) -> None:
     from devshim.runtime import install
 
-    state.loaded_target = plugins.load_backend(session.backend_module).load(session.detection.details)
+    state.loaded_target = plugins.load_backend(session.backend_module).load(session.details)
     install.install(patcher)

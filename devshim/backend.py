@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from devshim.options import Options
-
 if TYPE_CHECKING:
+    from devshim.hardware.adapters import Gpu
+    from devshim.hardware.machine import Machine
+    from devshim.options import Options
+    from devshim.patcher import Patcher
     from devshim.target import Target
+
+ERROR, WARNING, INFO = "error", "warning", "info"
+
+
+class Problem(NamedTuple):
+    id: str
+    severity: str
+    message: str
+    # One command line.
+    fix: str
+    # It bears on a run that goes ahead, so `run` and `patch()` say it too.
+    said_at_start: bool = False
 
 
 class Detection(NamedTuple):
@@ -18,14 +32,16 @@ class Detection(NamedTuple):
     usable: bool
     # If usable, the device's name. If not, the reason.
     summary: str
-    # If not usable, what to do about it.
-    advice: str = ""
     # CUDA programs already work here, so nothing is rewritten or patched.
     native: bool = False
     # Variables to set before torch is imported. None removes one.
     environment: Mapping[str, str | None] = {}
-    # JSON data for `Backend.load`, which may run in another process.
+    # JSON data for `Backend.prepare` and `Backend.load`, which may run in another process.
     details: Mapping[str, Any] = {}
+    gpus: Sequence[Gpu] = ()
+    problems: Sequence[Problem] = ()
+    # For the report: lists under "dtypes", "quantized" and "quirks".
+    facts: Mapping[str, Sequence[str]] = {}
 
 
 class Backend(ABC):
@@ -36,8 +52,11 @@ class Backend(ABC):
     rank: int
 
     @abstractmethod
-    def detect(self, options: Options) -> Detection:
-        """Say whether this backend would really work here."""
+    def detect(self, machine: Machine, options: Options) -> Detection:
+        """Say whether this backend would really work on the machine, which may be only a description."""
+
+    def prepare(self, details: Mapping[str, Any], patcher: Patcher) -> None:  # noqa: B027
+        """Called in each process, before its program starts."""
 
     @abstractmethod
     def load(self, details: Mapping[str, Any]) -> Target:

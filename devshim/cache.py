@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import zlib
+from collections.abc import Callable
+from importlib.util import source_hash
+from typing import Any
 
 # `clear` removes these and nothing else, since DEVSHIM_CACHE_DIR may name a folder with other files.
 SECTIONS = {"devshim-bytecode": "rewritten code", "devshim-probes": "device checks"}
@@ -39,6 +43,30 @@ def write(path: str, key: bytes, data: bytes) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+
+
+def recall(name: object, key: object) -> Any:
+    """The JSON data that `remember` stored under this name and key, or None."""
+    data = read(_fact(name), _digest(key))
+    return None if data is None else json.loads(data)
+
+
+def remember(name: object, key: object, value: Any) -> None:
+    write(_fact(name), _digest(key), json.dumps(value).encode())
+
+
+def remembered(name: object, key: object, compute: Callable[[], Any]) -> Any:
+    if (value := recall(name, key)) is None:
+        remember(name, key, value := compute())
+    return value
+
+
+def _fact(name: object) -> str:
+    return os.path.join(folder(), "devshim-probes", _digest(name).hex())
+
+
+def _digest(value: object) -> bytes:
+    return source_hash(ascii(value).encode())
 
 
 def _checksum(content: bytes) -> bytes:

@@ -13,10 +13,25 @@ from devshim.errors import DevshimError, UsageError
 from devshim.notices import say
 from devshim.options import read_options
 
+_SHELLS = ("sh", "bash", "zsh", "fish", "powershell", "pwsh")
 _RUN_USAGE = "devshim run [options] (script.py | -m module | -c code | command) [arguments]"
-_RUN_OPTIONS = [
-    ("--backend", "NAME", "use this backend instead of the best one here"),
+# A flag, the name of its value if it takes one, and its help.
+_Option = tuple[str, str | None, str]
+_DEVICE_OPTIONS: list[_Option] = [
+    ("--backend", "NAME", "use cuda, rocm, directml or cpu instead of the best one here"),
     ("--device", "N", "use the backend's device number N"),
+    ("--matrix", "FILE", "merge this file's entries into what devshim knows of hardware"),
+]
+_DESCRIPTION_OPTIONS: list[_Option] = [
+    ("--root", "DIR", "read DIR/sys, DIR/dev and DIR/proc, or a saved folder, and touch no device"),
+    ("--site-packages", "DIR", "read the torch that is installed in DIR, and touch no device"),
+]
+_REPORT_OPTIONS: list[_Option] = [
+    ("--bench", None, "also time common operators against the CPU"),
+    ("--save", "DIR", "also write a description of this machine, for a bug report"),
+]
+_RUN_OPTIONS: list[_Option] = [
+    *_DEVICE_OPTIONS,
     ("--exclude", "MODULE", "do not rewrite this module or package (repeatable)"),
     ("--include", "MODULE", "rewrite this module or package, though it is device-aware (repeatable)"),
     ("--strict", None, "stop at a fallback or a change of precision"),
@@ -41,6 +56,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if parsed.command is None:
             parser.print_help()
             return 0
+        if parsed.command == "report":
+            from devshim.report.command import report
+
+            return report(parsed, read_options(vars(parsed)))
+        if parsed.command == "env":
+            from devshim.shell_variables import print_variables
+
+            return print_variables(parsed, read_options(vars(parsed)))
         return _cache(clear=parsed.action == "clear")
     except DevshimError as error:
         say(f"error: {error}")
@@ -54,9 +77,25 @@ def _main_parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"devshim {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands.add_parser("run", help="run a script, a module or a command, unedited")
+    report = commands.add_parser("report", help="show the hardware, what devshim makes of it, and how to fix problems")
+    forms = report.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON")
+    forms.add_argument("--markdown", action="store_true", help="print Markdown for an issue, with no personal names")
+    _add_options(report, _REPORT_OPTIONS + _DEVICE_OPTIONS + _DESCRIPTION_OPTIONS)
+    env = commands.add_parser("env", help="print the variables that `run` would set, for a shell")
+    env.add_argument("--shell", type=str.lower, choices=_SHELLS, help="the default is your own")
+    _add_options(env, _DEVICE_OPTIONS + _DESCRIPTION_OPTIONS)
     caches = commands.add_parser("cache", help="show where the caches are and how large, or clear them")
     caches.add_argument("action", nargs="?", choices=["clear"])
     return parser
+
+
+def _add_options(parser: argparse.ArgumentParser, options: list[_Option]) -> None:
+    for flag, value, text in options:
+        if value is None:
+            parser.add_argument(flag, action="store_true", default=None, help=text)
+        else:
+            parser.add_argument(flag, action="append" if value == "MODULE" else "store", metavar=value, help=text)
 
 
 def _run(arguments: list[str]) -> int:
@@ -69,9 +108,7 @@ def _run(arguments: list[str]) -> int:
         epilog="Each option can also be given as a variable, such as DEVSHIM_BACKEND=cpu or DEVSHIM_QUIET=1.",
         allow_abbrev=False,
     )
-    for flag, value, text in _RUN_OPTIONS:
-        action = "store_true" if value is None else "append" if value == "MODULE" else "store"
-        parser.add_argument(flag, action=action, default=None, help=text, **({"metavar": value} if value else {}))  # type: ignore[arg-type]
+    _add_options(parser, _RUN_OPTIONS)
     ours, program = _split_at_program(arguments)
     parsed, unknown = parser.parse_known_args(ours)
     if unknown and not unknown[0].startswith("--"):

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from devshim import activation, plugins
 from devshim import session as sessions
 from devshim.errors import UsageError
+from devshim.hardware.folder import Folder
 from devshim.notices import say
 from devshim.options import read_options
 from devshim.rewrite import scope
 from devshim.runtime import call_sites, compiled_code
-from devshim.selection import plan_session
+from devshim.selection import choose
 from devshim.session import Session
 from devshim.state import state
 
@@ -29,13 +30,15 @@ def patch(caller: FrameType, given: Mapping[str, Any]) -> None:
     if state.session is not None:
         _update(state.session, given)
         return
-    session = plan_session(read_options(given))
+    options = read_options(given)
+    choice = choose(options)
+    session = choice.session(options)
+    choice.announce(options.quiet)
+    _warn_if_too_late(session.variables)
     _export(session)
-    if not session.options.quiet:
-        say(session.banner)
     try:
         activation.activate(session)
-        if not session.detection.native:
+        if not session.native:
             _reach_compiled_code(caller)
     except BaseException:
         activation.deactivate()
@@ -43,13 +46,31 @@ def patch(caller: FrameType, given: Mapping[str, Any]) -> None:
 
 
 def real_device() -> torch.device:
-    session = state.session or plan_session(read_options({}))
+    options = read_options({}, state.options if state.session else None)
+    session = state.session or choose(options).session(options)
     import torch
 
-    if session.detection.native:
+    if session.native:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    target = state.loaded_target or plugins.load_backend(session.backend_module).load(session.detection.details)
+    target = state.loaded_target or plugins.load_backend(session.backend_module).load(session.details)
     return target.device
+
+
+def _warn_if_too_late(variables: Mapping[str, str | None]) -> None:
+    """A GPU's runtime reads its variables once, as it starts."""
+    changed = [name for name, value in variables.items() if os.environ.get(name) != value]
+    if changed and "torch" in sys.modules and _runtime_has_started():
+        say(
+            f"a restart is needed: the GPU's runtime has started already, and will not see {', '.join(changed)}. "
+            "Restart Python or the notebook's kernel, and call devshim.patch() before importing torch"
+        )
+
+
+def _runtime_has_started() -> bool:
+    # `is_available()` starts it, and `is_initialized()` does not tell. Its open device does.
+    descriptors = Folder("/proc/self/fd")
+    opened = {descriptors.link(name) for name in descriptors.names("")}
+    return bool(opened & {"kfd", "dxg", "nvidiactl"} or sys.modules["torch"].cuda.is_initialized())
 
 
 def _export(session: Session) -> None:
@@ -62,9 +83,12 @@ def _update(session: Session, given: Mapping[str, Any]) -> None:
     if options == session.options:
         return
     in_use = plugins.load_backend(session.backend_module).name
-    if options.backend not in (None, in_use) or (options.device or 0) != (session.options.device or 0):
+    if options.backend not in (None, in_use) or (options.device or 0, options.matrix) != (
+        session.options.device or 0,
+        session.options.matrix,
+    ):
         raise UsageError(
-            f"devshim is already using the {in_use} backend; call devshim.unpatch() before changing device"
+            f"devshim is already using the {in_use} backend; call devshim.unpatch() before changing device or matrix"
         )
     state.session, state.options = session._replace(options=options), options
     _export(state.session)

@@ -10,14 +10,17 @@ from devshim.errors import DevshimError
 from devshim.state import state
 
 _said: set[str] = set()
-_NOT_THE_PROGRAM = {"devshim", "torch", "triton", "contextlib", "functools", "importlib", "pickle"}
+_NOT_THE_PROGRAM = {"devshim", "torch", "triton", "contextlib", "functools", "importlib", "pickle", "os", "collections"}
 
 
 def say(message: str) -> None:
     if sys.stderr is not None:
-        # Paths and names come from outside, and must not reach the terminal as control codes.
-        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
-        sys.stderr.write(f"devshim: {text}\n")
+        sys.stderr.write(f"devshim: {printable(message)}\n")
+
+
+def printable(text: str) -> str:
+    """Paths and names come from outside, and must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say_once(message: str, topic: str | None = None) -> None:

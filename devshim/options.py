@@ -18,6 +18,7 @@ class Options(NamedTuple):
     profile: bool = False
     quiet: bool = False
     verbose: bool = False
+    matrix: str | None = None
 
 
 def read_options(given: Mapping[str, Any], earlier: Options | None = None) -> Options:
@@ -68,4 +69,5 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "profile": _switch,
     "quiet": _switch,
     "verbose": _switch,
+    "matrix": lambda value, source: os.path.abspath(os.path.expanduser(value)),
 }

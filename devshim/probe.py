@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
-from importlib.util import source_hash
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from devshim import cache, session
 
-TIME_LIMIT_SECONDS = 120
+TIME_LIMIT_SECONDS = 90
+
+# A wheel with no kernels for the card passes is_available(), so only an operator settles it.
+CUDA_OPERATION = """
+import torch
+try:
+    x = torch.ones(8, 8, device="cuda")
+    assert (x @ x).sum().item() == 512, "the GPU computed a wrong result"
+except RuntimeError as error:
+    # Other jobs may have filled the first GPU. That says nothing against the machine.
+    if not any(word in str(error) for word in ("out of memory", "ALLOC_FAILED", "busy")):
+        raise
+print(torch.cuda.get_device_name(0))
+"""
 
 
 class Verdict(NamedTuple):
@@ -18,42 +30,25 @@ class Verdict(NamedTuple):
     # The last line that the code printed, or the reason why it failed.
     text: str
 
-
-def probe(code: str, circumstances: object, environment: dict[str, str] | None = None) -> Verdict:
-    """Run the code. A success is remembered for as long as the JSON data `circumstances` is the same.
-
-    A failure is not: a GPU that was only full or busy must not stay written off.
-    """
-    key = json.dumps([code, sys.executable, circumstances, environment]).encode()
-    path = os.path.join(cache.folder(), "devshim-probes", source_hash(key).hex())
-    if (remembered := cache.read(path, key)) is not None:
-        return Verdict(True, remembered.decode())
-    verdict = _run(code, environment or {})
-    if verdict.works:
-        cache.write(path, key, verdict.text.encode())
-    return verdict
+    def data(self) -> Any:
+        return json.loads(self.text)
 
 
-def _run(code: str, environment: dict[str, str]) -> Verdict:
-    import subprocess
+def probe(
+    code: str, environment: Mapping[str, str | None], circumstances: object, boot: object, again: bool
+) -> Verdict:
+    """Run the code, or recall its verdict in the same circumstances. A failure is also retried when `boot` changes."""
+    name = [sys.executable, code, environment, circumstances]
+    stored = None if again else cache.recall(name, None)
+    if stored is None or not (stored["verdict"][0] or stored["boot"] == repr(boot)):
+        stored = {"verdict": _run(code, environment), "boot": repr(boot)}
+        cache.remember(name, None, stored)
+    return Verdict(*stored["verdict"])
 
-    variables = {name: value for name, value in os.environ.items() if name != session.VARIABLE} | environment
-    # The same torch as this process would import, and nothing from the current folder.
-    program = f"import sys; sys.path[:] = {sys.path!a}\n{code}"
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", program],
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIME_LIMIT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return Verdict(False, f"it gave no answer in {TIME_LIMIT_SECONDS} seconds")
-    if child.returncode == 0:
-        return Verdict(True, child.stdout.strip().rpartition("\n")[2])
-    errors = [line for line in child.stderr.splitlines() if line.partition(":")[0].endswith("Error")]
-    return Verdict(False, errors[-1] if errors else f"it ended with status {child.returncode}")
+
+def _run(code: str, environment: Mapping[str, str | None]) -> Verdict:
+    from devshim.child_process import Child
+
+    child = Child(code, {**environment, session.VARIABLE: None})
+    lines = list(child.lines(TIME_LIMIT_SECONDS))
+    return Verdict(False, child.failure) if child.failure else Verdict(True, "".join(lines[-1:]))

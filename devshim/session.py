@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from devshim.backend import Detection
 from devshim.options import Options
 
 VARIABLE = "DEVSHIM_SESSION"
@@ -16,31 +16,36 @@ SITE_FOLDER = os.path.join(os.path.dirname(__file__), "launch", "site")
 class Session(NamedTuple):
     options: Options
     backend_module: str
-    detection: Detection
+    # These three are the backend's `Detection`.
+    native: bool
+    variables: Mapping[str, str | None]
+    details: Mapping[str, Any]
     patch_modules: list[str]
     cache_folder: str
-    banner: str
 
     def environment(self) -> dict[str, str | None]:
         """The variables that put a Python process under this session. None removes one."""
-        if self.detection.native:
-            return {**self.detection.environment, VARIABLE: None}
+        if self.native:
+            return {**self.variables, VARIABLE: None}
         # The folder holds a sitecustomize, for interpreters in which devshim is not installed.
         path = os.environ.get("PYTHONPATH", "")
         if SITE_FOLDER not in path.split(os.pathsep):
             path = SITE_FOLDER + os.pathsep + path if path else SITE_FOLDER
-        return {**self.detection.environment, VARIABLE: json.dumps(self), "PYTHONPATH": path}
+        stored = json.dumps({**self._asdict(), "options": self.options._asdict()})
+        return {**self.variables, VARIABLE: stored, "PYTHONPATH": path}
 
 
 def inherited() -> Session | None:
     if not os.environ.get(VARIABLE):
         return None
-    options, backend_module, detection, *rest = json.loads(os.environ[VARIABLE])
-    options = Options._make(tuple(value) if isinstance(value, list) else value for value in options)
-    return Session(options, backend_module, Detection(*detection), *rest)
+    # By name, since devshim may be upgraded while a job that will start children is running.
+    stored = json.loads(os.environ[VARIABLE])
+    options: dict[str, Any] = {name: value for name, value in stored.pop("options").items() if name in Options._fields}
+    options |= {name: tuple(value) for name, value in options.items() if isinstance(value, list)}
+    return Session(Options(**options), **stored)
 
 
-def export(variables: dict[str, str | None]) -> dict[str, str | None]:
+def export(variables: Mapping[str, str | None]) -> dict[str, str | None]:
     """Put the variables in this process's environment, and return what they replaced."""
     before = {name: os.environ.get(name) for name in variables}
     for name, value in variables.items():

@@ -28,7 +28,9 @@ class Target(ABC):
     # What `get_device_capability()` reports. Programs take 8.0 to mean that bfloat16 works.
     capability = (8, 0)
     supports_bfloat16 = True
-    # The backend that `init_process_group("nccl")` gets.
+    # What `torch.version.cuda` reads in a build without it. Programs split and compare it.
+    cuda_version = "12.4"
+    # The backend that process groups get in place of nccl.
     collectives = "gloo"
     # `meet_dtype` hears of these when the program first puts one on the device.
     watched_dtypes: frozenset[torch.dtype] = frozenset()
@@ -45,6 +47,10 @@ class Target(ABC):
     def device_at(self, index: int | None) -> torch.device:
         """The real device for "cuda" (None) or for "cuda:index", with an index below `count()`."""
         return self.device
+
+    def why_not_nccl(self, local_ranks: int) -> str | None:
+        """None if nccl can serve this many ranks on this machine."""
+        return "nccl needs NVIDIA GPUs"
 
     def install(self, patcher: Patcher) -> None:  # noqa: B027
         """Make the changes to torch that only this device needs."""

@@ -1,12 +1,16 @@
 """What CUDA_VISIBLE_DEVICES says."""
 
 import os
+from collections.abc import Mapping
 
 
-def hiding_variable() -> str | None:
-    """The setting, if it is one that hides every GPU: CUDA stops reading at the first bad item."""
-    value = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if value is None:
-        return None
+def hiding_variable(environment: Mapping[str, str] = os.environ) -> str | None:
+    """The setting, if it is one that hides every GPU."""
+    value = environment.get("CUDA_VISIBLE_DEVICES")
+    return f'CUDA_VISIBLE_DEVICES="{value}"' if value is not None and hides_all(value) else None
+
+
+def hides_all(value: str) -> bool:
+    # CUDA stops reading at the first bad item.
     first = value.split(",")[0].strip()
-    return None if first[:1].isdigit() or first.startswith(("GPU-", "MIG-")) else f'CUDA_VISIBLE_DEVICES="{value}"'
+    return not (first[:1].isdigit() or first.startswith(("GPU-", "MIG-")))

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,6 +6,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from machines import Description
+
+from devshim.cli import main
+from devshim.hardware.machine import GPU_VARIABLES
 
 # Those files are CUDA programs. test_cuda_code.py runs them under `devshim run pytest`.
 collect_ignore = ["cuda_code"]
@@ -62,3 +67,48 @@ class Project:
 def project(tmp_path):
     (tmp_path / "project").mkdir()
     return Project(tmp_path / "project", tmp_path / "cache")
+
+
+class DescribedMachine(Description):
+    """Runs devshim's commands on itself, in this process."""
+
+    def __init__(self, folder, monkeypatch, capsys):
+        super().__init__(folder)
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+
+    def devshim(self, *arguments, described=True):
+        for name, value in self.environment.items():
+            self._monkeypatch.setenv(name, value)
+        where = ["--root", self.root, "--site-packages", self.site] if described else []
+        status = main([str(argument) for argument in (*arguments, *where)])
+        return subprocess.CompletedProcess(arguments, status, *self._capsys.readouterr())
+
+    def as_this_one(self, with_packages=False):
+        """Code after which `run` and `patch()` find these files. With the packages too, no probe runs."""
+        site = str(self.site) if with_packages else None
+        return (
+            "import devshim.cli, devshim.hardware.machine as m\n"
+            "def init(self, *args, real=m.Machine.__init__, matrix_file=None):\n"
+            f"    real(self, None, {site!r}, args[2] if args else matrix_file)\n"
+            f"    self.files = m.Folder({str(self.root)!r})\n"
+            "m.Machine.__init__ = init\n"
+        )
+
+    def report(self, *arguments, **options):
+        result = self.devshim("report", "--json", *arguments, **options)
+        assert result.returncode != 2, result.stderr
+        report = json.loads(result.stdout)
+        assert result.returncode == any(problem["severity"] == "error" for problem in report["problems"])
+        assert all(problem["fix"] and problem["id"] != "bug" for problem in report["problems"]), report["problems"]
+        assert all(gpu["usable"] != bool(gpu["reason"]) for gpu in report["gpus"]), report["gpus"]
+        return report
+
+
+@pytest.fixture
+def machine(tmp_path, tmp_path_factory, monkeypatch, capsys):
+    if os.name != "posix":
+        pytest.skip("the names in sysfs have colons")
+    for name in [name for name in os.environ if name.startswith((*GPU_VARIABLES, "DEVSHIM_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+    return DescribedMachine(tmp_path / "machine", monkeypatch, capsys)

@@ -1,14 +1,17 @@
 """Choosing a backend, leaving NVIDIA machines alone, and plugging in a device that is not the CPU."""
 
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
-from devshim.backends import cuda
 
 from devshim import probe
 from devshim.errors import UsageError
+from devshim.hardware.folder import Folder
+from devshim.hardware.machine import Machine
 from devshim.options import Options
-from devshim.selection import plan_session
+from devshim.selection import choose
 
 # A description of a CUDA build: just enough of torch for the probe.
 TORCH = """
@@ -27,61 +30,81 @@ class cuda:
 
 
 @pytest.fixture
-def machine(project, monkeypatch):
+def nvidia(project, machine, monkeypatch):
+    """Its files are a description, and its probes really run."""
+
     def describe(fault="pass", cuda_version="12.4", driver=True):
         project.write("site/torch/__init__.py", TORCH.format(fault=fault))
         project.write("site/torch/version.py", f"__version__ = '2.6.0'\ncuda: str = {cuda_version!r}\nhip = None")
         monkeypatch.syspath_prepend(project.folder / "site")
         monkeypatch.delitem(sys.modules, "torch", raising=False)
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(project.cache))
-        monkeypatch.setattr(cuda, "NVIDIA_DRIVER_FILES", [str(project.write("nvidiactl", ""))] if driver else [])
+        if driver:
+            machine.nvidia("NVIDIA GeForce RTX 4090", "2684")
 
-    return describe
+    def choice(**options):
+        live = Machine()
+        live.files = Folder(str(machine.root))
+        return choose(Options(**options), live)
+
+    return SimpleNamespace(describe=describe, choice=choice)
 
 
-def test_a_working_gpu_is_probed_once(machine, project):
-    machine()
+def test_a_working_gpu_is_probed_once_until_torch_changes(nvidia, project):
+    nvidia.describe()
     for _ in "ab":
-        assert plan_session(Options()).banner == "using NVIDIA GeForce RTX 4090 with CUDA; nothing is rewritten"
+        assert nvidia.choice().banner == "using NVIDIA GeForce RTX 4090 with CUDA; nothing is rewritten"
     assert (project.folder / "site" / "imports").read_text() == "."
+    project.write("site/torch/version.py", "__version__ = '2.7.0'\ncuda = '12.6'")
+    nvidia.choice()
+    assert (project.folder / "site" / "imports").read_text() == ".."
 
 
-def test_a_full_gpu_is_still_healthy(machine):
-    machine(fault="raise RuntimeError('CUDA error: out of memory')")
-    assert plan_session(Options()).detection.native
+def test_a_failure_is_remembered_until_the_next_boot(nvidia, machine, project):
+    nvidia.describe(fault="os._exit(139)")
+    assert nvidia.choice().banner == nvidia.choice().banner
+    assert (project.folder / "site" / "imports").read_text() == "."
+    os.utime(machine.root / "dev/nvidiactl", (1, 1))
+    nvidia.choice()
+    assert (project.folder / "site" / "imports").read_text() == ".."
+
+
+def test_a_full_gpu_is_still_healthy(nvidia):
+    nvidia.describe(fault="raise RuntimeError('CUDA error: out of memory')")
+    assert nvidia.choice().session(Options()).native
 
 
 @pytest.mark.parametrize(
     ("description", "reason"),
     [
-        ({"driver": False}, "no NVIDIA GPU was found"),
+        ({"driver": False}, "GPU was found"),
         ({"cuda_version": None}, "torch 2.6.0 was built without CUDA"),
         ({"fault": "raise RuntimeError('no kernel image is available')"}, "no kernel image is available"),
         ({"fault": "os._exit(139)"}, "ended with status 139"),
+        ({"fault": "os.abort()"}, "it crashed"),
         ({"fault": "__import__('time').sleep(60)"}, "no answer in 3 seconds"),
     ],
 )
-def test_the_cpu_is_chosen_with_the_reason(machine, monkeypatch, description, reason):
-    machine(**description)
+def test_the_cpu_is_chosen_with_the_reason(nvidia, monkeypatch, description, reason):
+    nvidia.describe(**description)
     monkeypatch.setattr(probe, "TIME_LIMIT_SECONDS", 3)
-    banner = plan_session(Options()).banner
+    banner = nvidia.choice().banner
     assert banner.startswith("using the CPU, because ") and reason in banner
     with pytest.raises(UsageError, match=f"the cuda backend is not available: .*{reason}.*--backend"):
-        plan_session(Options(backend="cuda"))
+        nvidia.choice(backend="cuda")
 
 
-def test_device_counts_among_the_visible_gpus(machine, monkeypatch):
-    machine()
+def test_device_counts_among_the_visible_gpus(nvidia, monkeypatch):
+    nvidia.describe()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert plan_session(Options(device=1)).environment()["CUDA_VISIBLE_DEVICES"] == "6"
+    assert nvidia.choice(device=1).environment == {"CUDA_VISIBLE_DEVICES": "6"}
     with pytest.raises(UsageError, match="no device 2"):
-        plan_session(Options(device=2))
+        nvidia.choice(device=2)
 
 
 @pytest.mark.parametrize("start", ["devshim.cli.main(['run', 'look.py'])", "devshim.patch(); import look"])
-def test_on_a_healthy_nvidia_machine_nothing_is_rewritten_or_patched(machine, project, start):
-    machine()
+def test_on_a_healthy_nvidia_machine_nothing_is_rewritten_or_patched(nvidia, machine, project, start):
+    nvidia.describe()
     project.write(
         "look.py",
         """
@@ -92,9 +115,24 @@ def test_on_a_healthy_nvidia_machine_nothing_is_rewritten_or_patched(machine, pr
         print(sorted(vars(importlib.machinery.SourceFileLoader)), sorted(vars(torch)))
         """,
     )
-    code = f"import devshim.cli, devshim.backends.cuda as cuda; cuda.NVIDIA_DRIVER_FILES = ['nvidiactl']; {start}"
     env = {"PYTHONPATH": "site", "DEVSHIM_BACKEND": None}
-    assert project.python("-c", code, env=env).stdout == project.python("look.py", env=env).stdout
+    ours = project.python("-c", machine.as_this_one() + start, env=env)
+    assert ours.stdout == project.python("look.py", env=env).stdout
+    assert "nothing is rewritten" in ours.stderr
+
+
+def test_libraries_do_not_see_a_gpu_that_devshim_is_not_using(project):
+    code = """
+import torch, devshim
+torch.version.hip, torch.cuda.is_available, torch.cuda.device_count = "6.4", lambda: True, lambda: 2
+real = torch.cuda
+look = lambda real=real: print(real.is_available(), real.device_count())
+devshim.patch()
+look(), print(torch.cuda.is_available(), torch.cuda.device_count())
+devshim.unpatch()
+look()
+"""
+    assert project.python("-c", code).stdout == "False 0\nTrue 1\nTrue 2\n"
 
 
 def test_another_package_can_add_a_device_and_a_patch(project):
@@ -112,7 +150,7 @@ def test_another_package_can_add_a_device_and_a_patch(project):
         class Meta(Backend):
             name, rank = "meta", 1
 
-            def detect(self, options):
+            def detect(self, machine, options):
                 return Detection(True, "a meta device", environment={"SET_BEFORE_TORCH": "1"}, details={"name": "Meta"})
 
             def load(self, details):

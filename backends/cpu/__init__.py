@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from devshim.backend import Backend, Detection
-from devshim.options import Options
 
 if TYPE_CHECKING:
+    from devshim.hardware.machine import Machine
+    from devshim.options import Options
     from devshim.target import Target
 
 
@@ -16,15 +17,25 @@ class CpuBackend(Backend):
     name = "cpu"
     rank = 100
 
-    def detect(self, options: Options) -> Detection:
+    def detect(self, machine: Machine, options: Options) -> Detection:
         if options.device:
-            return Detection(False, f"it has no device {options.device}", "leave out --device, or give 0")
-        return Detection(True, "the CPU")
+            return Detection(False, f"it has no device {options.device}, so leave out --device")
+        return Detection(True, "the CPU", facts={"dtypes": _dtypes(machine)} if machine.thorough else {})
 
     def load(self, details: Mapping[str, Any]) -> Target:
         from .target import CpuTarget
 
         return CpuTarget()
+
+
+def _dtypes(machine: Machine) -> list[str]:
+    from .processor import slow_dtype_names
+
+    slow = machine.ask("slow dtypes", slow_dtype_names) or ()
+    return [
+        f"{name} (computed in float32)" if name in slow else name
+        for name in ("float32", "float16", "bfloat16", "float64")
+    ]
 
 
 BACKEND = CpuBackend()

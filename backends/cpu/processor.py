@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import platform
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 # Plain AVX-512 only emulates bfloat16, and torch's float16 convolutions are fast only with AMX.
-_FAST_WITH = {torch.bfloat16: {"avx512_bf16", "amx_bf16"}, torch.float16: {"amx_fp16"}}
+_FAST_WITH = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"amx_fp16"}}
 
 
 @functools.cache
@@ -25,6 +27,12 @@ def name() -> str:
     return _first_core().get("model name") or platform.machine()
 
 
-def slow_dtypes() -> frozenset[torch.dtype]:
+def slow_dtype_names() -> list[str]:
     flags = set(_first_core().get("flags", "").split())
-    return frozenset(dtype for dtype, needed in _FAST_WITH.items() if not flags & needed)
+    return [name for name, needed in _FAST_WITH.items() if not flags & needed]
+
+
+def slow_dtypes() -> frozenset[torch.dtype]:
+    import torch
+
+    return frozenset(getattr(torch, name) for name in slow_dtype_names())

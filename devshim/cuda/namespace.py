@@ -67,8 +67,8 @@ def overrides() -> dict[str, Any]:
         cuda |= {f"{module}.{name}": cuda[name] for name in vars(getattr(torch.cuda, module)).keys() & cuda.keys()}
     real_type = state.target.device.type
     return {f"torch.cuda.{name}": value for name, value in cuda.items()} | {
-        # Programs split and compare these. They are the versions that torch 2.4.1 came with.
-        "torch.version.cuda": torch.version.cuda or "12.4",
+        "torch.version.cuda": torch.version.cuda or state.target.cuda_version,
+        # The one that torch 2.4.1 came with.
         "torch.backends.cudnn.version": _returning(90100),
         "torch.backends.cudnn.is_available": _returning(True),
         "torch.backends.cuda.is_built": _returning(True),

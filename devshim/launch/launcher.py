@@ -10,19 +10,17 @@ from importlib.util import find_spec
 
 from devshim import session as sessions
 from devshim.errors import UsageError
-from devshim.notices import say
 from devshim.options import Options
-from devshim.selection import plan_session
+from devshim.selection import choose
 
 _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 
 
 def run(program: list[str], options: Options) -> int:
     command = _command_line(program)
-    session = plan_session(options)
-    sessions.export(session.environment())
-    if not options.quiet:
-        say(session.banner)
+    choice = choose(options)
+    sessions.export(choice.session(options).environment())
+    choice.announce(options.quiet)
     try:
         return _wait_for(command) if sys.platform == "win32" else _become(command)
     except OSError as error:

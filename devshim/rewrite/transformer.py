@@ -8,6 +8,7 @@ once and in order, and every node keeps its position.
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
@@ -83,9 +84,15 @@ class _Rewriter:
         elif torch_names.is_cuda_module(name.rpartition(".")[0]):
             self._remark(node, _STAND_IN)  # Its owner is a view already.
         elif isinstance(node.ctx, ast.Load) and (node.attr == "cuda" or torch_names.is_viewed(name)):
-            self.edits.wrap(node.value, "view")
+            # Code that knows of ROCm tells it from CUDA by this very name.
+            knows_rocm = name == "torch.version.cuda" and self._reads_hip
+            self.edits.wrap(node.value, "view_unless_rocm" if knows_rocm else "view")
             if torch_names.is_viewed(name) and not isinstance(parent, ast.Attribute):
                 self._remark(node, _STAND_IN)
+
+    @functools.cached_property
+    def _reads_hip(self) -> bool:
+        return any("hip" in (last_name(node), text_of(node)) for node in self.tree.nodes)
 
     def _call(self, node: ast.Call) -> None:
         tree, function = self.tree, node.func

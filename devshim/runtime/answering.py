@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from devshim.rewrite.answers import NO, YES
-from devshim.runtime import COMPARISONS
+from devshim.runtime import COMPARISONS, placement
 from devshim.runtime.placement import names_cuda
 from devshim.state import state
 
@@ -69,6 +69,13 @@ def _compare(left: Any, right: Any, rule: Rule, answer: str) -> Any:
 
 
 remembered = functools.lru_cache(maxsize=1024)(_compare)
+
+
+def compare_mapped(left: Any, right: Any, rule: Rule, answer: str) -> Any:
+    """Where "cuda" is real, only an index that was mapped can mislead: `x.device == torch.device("cuda:3")`."""
+    if "device" in rule[1:3] and isinstance(left, torch.device) and isinstance(right, torch.device):
+        left, right = placement.device(left), placement.device(right)
+    return COMPARISONS[rule[0]](left, right)
 
 
 def operands(left: Any, right: Any, rule: Rule, answer: str) -> tuple[Any, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from devshim import runtime
 from devshim.patcher import Patcher
 from devshim.runtime import answering, factories, moves, placement, views
@@ -24,13 +26,24 @@ def install(patcher: Patcher) -> None:
     if target.emulates_cuda:
         from devshim.cuda import namespace, tensor_types
 
+        _hide_unused_gpus(patcher)
         tensor_types.install(patcher)
         views.install(patcher, {**namespace.overrides(), **target.view_overrides()}, namespace.substitute)
         helpers[answering] = "asked unless_denied reanswer operands compare answer_for_caller"
+        patcher.set(runtime, "view_unless_rocm", views.view)
         patcher.on_undo(answering.remembered.cache_clear)
     else:
         views.install(patcher, target.view_overrides(), lambda module, attribute, real: real)
+        patcher.set(runtime, "compare", answering.compare_mapped)
     for module, names in helpers.items():
         for name in names.split():
             patcher.set(runtime, name, getattr(module, name))
     target.install(patcher)
+
+
+def _hide_unused_gpus(patcher: Patcher) -> None:
+    """torch may list a GPU that does not work, or was not chosen. Libraries that ask it must not take that one."""
+    if torch.version.cuda or torch.version.hip:
+        # Each gets a function of its own, as Dynamo knows them by identity.
+        patcher.replace(torch.cuda, "is_available")(lambda: False)
+        patcher.replace(torch.cuda, "device_count")(lambda: 0)

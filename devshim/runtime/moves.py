@@ -115,7 +115,7 @@ def translate_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 def cuda_argument(device: Any) -> Any:
     """What `.cuda(device)` stands for. The device may have been read from a tensor that is on it."""
-    if device is None or device == -1 or device == state.target.device:
+    if device is None or device == -1 or (state.target.emulates_cuda and device == state.target.device):
         return "cuda"
     if isinstance(device, str | _Device) and not placement.names_cuda(device):
         raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")

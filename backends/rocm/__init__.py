@@ -1,0 +1,44 @@
+"""An AMD GPU through ROCm, which torch itself calls "cuda"."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from devshim.backend import Backend, Detection
+
+if TYPE_CHECKING:
+    from devshim.hardware.machine import Machine
+    from devshim.options import Options
+    from devshim.patcher import Patcher
+    from devshim.target import Target
+
+NO_GPU = "no AMD GPU was found"
+
+
+class RocmBackend(Backend):
+    name = "rocm"
+    rank = 20
+
+    def detect(self, machine: Machine, options: Options) -> Detection:
+        build = machine.packages.torch
+        listed = any(gpu.vendor == "amd" for gpu in machine.gpus)
+        if not (listed or (build and build.hip) or machine.files.has("sys/class/kfd")):
+            return Detection(False, NO_GPU)
+        from .detection import detect
+
+        return detect(machine, options)
+
+    def prepare(self, details: Mapping[str, Any], patcher: Patcher) -> None:
+        from .visible_devices import keep_valid
+
+        if details["indexable"]:
+            keep_valid(details["indexable"], patcher)
+
+    def load(self, details: Mapping[str, Any]) -> Target:
+        from .target import RocmTarget
+
+        return RocmTarget(details["name"], details["cards"], details["quirks"])
+
+
+BACKEND = RocmBackend()

@@ -1,0 +1,161 @@
+"""Joins the topology, the kernels and the plan, and has a probe confirm the result."""
+
+from __future__ import annotations
+
+from devshim.backend import ERROR, WARNING, Detection, Problem
+from devshim.hardware import commands, failures
+from devshim.hardware.adapters import Gpu, unnamed
+from devshim.hardware.machine import Machine
+from devshim.options import Options
+from devshim.probe import CUDA_OPERATION, Verdict
+
+from . import NO_GPU, advice, kernels, topology, variables
+from .plan import Plan, Setting, best_cards, decide
+from .topology import Card
+
+
+def detect(machine: Machine, options: Options) -> Detection:
+    build = machine.packages.torch
+    has_rocm_torch = build is not None and build.hip is not None
+    cards, unreachable, problems = topology.read(machine)
+    if not cards and not unreachable:
+        # A sandbox may hide sysfs, and WSL may not let Windows be asked. The GPU can work all the same.
+        node = "dev/dxg" if machine.system == "wsl" else "dev/kfd"
+        if not (
+            has_rocm_torch and machine.files.has(node) and not machine.gpus and not machine.files.names(topology.NODES)
+        ):
+            return Detection(False, NO_GPU)
+        cards = [Card(Gpu(unnamed("amd", None), "amd", node))]
+
+    removals = dict.fromkeys(variables.malformed(machine.environment))
+    problems += [advice.removed(machine, name) for name in removals]
+    given = {name: value for name, value in machine.environment.items() if name not in removals}
+    available = kernels.of_torch(machine) if has_rocm_torch else kernels.of_system(machine)
+    setting = Setting(cards, available, machine.matrix, machine.system, given)
+
+    if build is not None and not has_rocm_torch:
+        others = machine.packages.versions("tensorflow-rocm|jax-rocm.*") or machine.files.has("opt/rocm")
+        environment = decide(setting).environment if others else {}
+        everything = [*cards, *map(Card, unreachable)]
+        problem = advice.wrong_build(machine, max(everything, key=lambda card: (not card.gpu.integrated, card.simds)))
+        gpus = [card.gpu._replace(reason=card.gpu.reason or problem.message) for card in everything]
+        return Detection(False, problem.message, False, removals | environment, {}, gpus, [problem, *problems])
+
+    plan, verdict = decide(setting, options.device), None
+    if has_rocm_torch and plan.used:
+        verdict = machine.probe("probe of rocm", CUDA_OPERATION, removals | plan.environment, "dev/kfd", "dev/dxg")
+        if verdict is not None and not verdict.works and available.targets is None:
+            setting, plan, verdict = _retry_with_override(machine, options, setting, removals) or (
+                setting,
+                plan,
+                verdict,
+            )
+    return _outcome(
+        machine, setting, plan._replace(environment=removals | plan.environment), verdict, unreachable, problems
+    )
+
+
+def _retry_with_override(
+    machine: Machine, options: Options, setting: Setting, removals: dict[str, None]
+) -> tuple[Setting, Plan, Verdict] | None:
+    """A build whose files do not show its targets most likely has the usual ones."""
+    guess = setting._replace(kernels=setting.kernels._replace(targets=kernels.usual_targets(machine)))
+    if not any(map(guess.needs_override, guess.cards)) or not (plan := decide(guess, options.device)).used:
+        return None
+    verdict = machine.probe("probe of rocm with an override", CUDA_OPERATION, removals | plan.environment, "dev/kfd")
+    return (guess, plan, verdict) if verdict is not None and verdict.works else None
+
+
+def _outcome(
+    machine: Machine,
+    setting: Setting,
+    plan: Plan,
+    verdict: Verdict | None,
+    unreachable: list[Gpu],
+    earlier: list[Problem],
+) -> Detection:
+    unserved = {card: advice.unserved(machine, setting, card) for card in setting.cards if not setting.is_served(card)}
+    # Nobody need fix an iGPU while there is a card.
+    has_card = not all(card.gpu.integrated for card in setting.cards)
+    problems = [*advice.about_variables(machine, setting, plan), *earlier]
+    problems += [
+        problem._replace(severity=WARNING) if plan.used else problem
+        for card, problem in unserved.items()
+        if not (card.gpu.integrated and has_card)
+    ]
+    if verdict is not None and not verdict.works:
+        problems.insert(0, _failure(machine, plan, verdict, problems))
+    usable = bool(plan.used) and (verdict is None or verdict.works)
+    if usable and verdict is None and setting.kernels.targets is None:
+        message = f"the files of {setting.kernels.owner} do not show which GPUs it has kernels for"
+        problems.append(Problem("unknown-kernels", WARNING, message, "devshim report"))
+    blockers = sorted(
+        (problem for problem in problems if problem.id != "malformed-variable"),
+        key=lambda problem: problem.severity != ERROR,
+    )
+
+    def reason(card: Card) -> str:
+        if card in unserved:
+            return unserved[card].message
+        if usable:
+            return "" if card in plan.used else _why_hidden(setting, card)
+        return blockers[0].message
+
+    gpus = [card.gpu._replace(usable=not reason(card), reason=reason(card)) for card in setting.cards] + unreachable
+    if not usable:
+        kept = dict.fromkeys(variables.malformed(machine.environment))
+        return Detection(False, blockers[0].message, False, kept, {}, gpus, problems)
+    if verdict is not None and verdict.text:
+        # The runtime knows the product's name, where the matrix knows only the chip's.
+        first = setting.cards.index(plan.used[0])
+        gpus[first] = gpus[first]._replace(name=verdict.text)
+    return _usable(machine, setting, plan, gpus, problems)
+
+
+def _usable(machine: Machine, setting: Setting, plan: Plan, gpus: list[Gpu], problems: list[Problem]) -> Detection:
+    first = gpus[setting.cards.index(plan.used[0])]
+    override = setting.needs_override(plan.used[0])
+    arch = f" ({first.arch}{f', as {override}' if override else ''})" if first.arch else ""
+    more = f" and {len(plan.used) - 1} more" if len(plan.used) > 1 else ""
+    family = setting.matrix["families"].get(setting.entry(plan.used[0]).get("family"), {})
+    return Detection(
+        True,
+        f"{first.name}{arch}{more} with ROCm",
+        # With no torch here, the command is another program, and needs only the variables.
+        native=machine.packages.torch is None,
+        environment=plan.environment,
+        details={
+            "name": first.name,
+            "cards": len(plan.used),
+            "indexable": plan.indexable if first.arch else 0,
+            "quirks": plan.quirks,
+        },
+        gpus=gpus,
+        problems=problems,
+        facts={
+            "dtypes": family.get("dtypes", ["float32", "float16"]),
+            "quantized": family.get("quantized", []),
+            "quirks": [f"{name}: {setting.matrix['quirks'][name]['summary']}" for name in plan.quirks],
+        },
+    )
+
+
+def _failure(machine: Machine, plan: Plan, verdict: Verdict, problems: list[Problem]) -> Problem:
+    problem = failures.explain(
+        machine, plan.used[0].gpu.name, verdict.text, commands.install_torch_for(machine, plan.used[0].gpu)
+    )
+    if problem.id != "operation-failed":
+        return problem
+    if suspect := next((other for other in problems if other.id == "harmful-override"), None):
+        return problem._replace(fix=suspect.fix)
+    if machine.system == "wsl" and not machine.packages.files.has("torch/lib/libhsa-runtime64.so"):
+        return problem._replace(message=f"{problem.message}; WSL needs librocdxg", fix="sudo apt install amdrocm-wsl")
+    return problem
+
+
+def _why_hidden(setting: Setting, card: Card) -> str:
+    if card in best_cards(setting):
+        return "it is not among the devices that were selected"
+    if card.gpu.integrated:
+        return "it is integrated, and hidden so that cuda:0 is the card"
+    return "it is hidden, as before ROCm 6.3 an override for another card would hit it too"

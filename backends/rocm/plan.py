@@ -1,0 +1,160 @@
+"""Decides, from the cards and the installed kernels together, which cards to use and which variables to set.
+
+It is pure: nothing here reads the machine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from devshim.errors import UsageError
+from devshim.matrix import Matrix, gfx
+
+from . import policy, variables
+from .kernels import Kernels
+from .topology import Card
+from .variables import CUDA, HIP, OVERRIDE, ROCR
+
+
+class Setting(NamedTuple):
+    """All that the decision depends on."""
+
+    cards: list[Card]
+    kernels: Kernels
+    matrix: Matrix
+    system: str
+    # Without the malformed variables.
+    environment: Mapping[str, str]
+
+    def entry(self, card: Card) -> Mapping[str, Any]:
+        return self.matrix["targets"].get(card.gpu.arch) or {}
+
+    def has_kernels(self, target: str | None) -> bool:
+        # Where either is unknown, a probe settles it.
+        return self.kernels.targets is None or target is None or target in self.kernels.targets
+
+    def users_override(self, card: Card) -> str | None:
+        """The name of the user's variable that the runtime will apply to the card."""
+        if self.system != "linux":
+            return None
+        return variables.override_for(card, self.environment, self.kernels.overrides_per_node)
+
+    def safe_override(self, card: Card) -> str | None:
+        """The value that gives kernels to a card that has none of its own."""
+        version: str | None = self.entry(card).get("override")
+        if self.system != "linux" or version is None or self.has_kernels(card.gpu.arch):
+            return None
+        return version if self.has_kernels(gfx.from_version(version)) else None
+
+    def can_serve(self, card: Card) -> bool:
+        """Leaving the user's override aside."""
+        family = self.matrix["families"].get(self.entry(card).get("family"), {})
+        if self.system == "wsl" and not family.get("wsl", True):
+            return False
+        return self.has_kernels(card.gpu.arch) or self.safe_override(card) is not None
+
+    def is_served(self, card: Card) -> bool:
+        if name := self.users_override(card):
+            return self.has_kernels(gfx.from_version(self.environment[name]))
+        return self.can_serve(card)
+
+    def needs_override(self, card: Card) -> str | None:
+        return None if self.users_override(card) else self.safe_override(card)
+
+
+class Plan(NamedTuple):
+    # What the program will see, in its order. Empty if its "cuda:0" would not work.
+    used: list[Card]
+    environment: dict[str, str | None]
+    quirks: list[str]
+    # How many GPUs CUDA_VISIBLE_DEVICES chooses among.
+    indexable: int = 0
+
+
+def decide(setting: Setting, device: int | None = None) -> Plan:
+    given = setting.environment
+    changes = _visibility(setting, device)
+    seen = variables.visible(setting.cards, {**given, **changes})
+    if not seen or not setting.is_served(seen[0]):
+        return Plan([], {}, [])
+    used = [card for card in seen if setting.is_served(card)]
+    # A script may set CUDA_VISIBLE_DEVICES anew, and so reach any card that the first filter leaves.
+    indexable = variables.select(setting.cards, {**given, **changes}.get(ROCR))
+    changes |= _overrides(setting, used, indexable)
+    quirks = [name for name, quirk in setting.matrix["quirks"].items() if _applies(setting, quirk, used)]
+    for name in quirks:
+        changes |= {
+            key: value for key, value in setting.matrix["quirks"][name]["environment"].items() if key not in given
+        }
+    return Plan(used, dict(changes), quirks, len(indexable))
+
+
+def best_cards(setting: Setting) -> list[Card]:
+    served = [card for card in setting.cards if setting.is_served(card)]
+    best = [card for card in served if not card.gpu.integrated] or served
+    if best and not setting.kernels.overrides_per_node and any(map(setting.needs_override, best)):
+        # One override would hit them all, so keep the strongest card and those that run as it does.
+        strongest = max(best, key=lambda card: card.simds)
+        return [card for card in best if _runs_as(setting, card) == _runs_as(setting, strongest)]
+    return best
+
+
+def _visibility(setting: Setting, device: int | None) -> dict[str, str]:
+    cards, given = setting.cards, setting.environment
+    if ROCR in given or HIP in given:
+        left = variables.select(cards, given.get(ROCR))
+        changes = {} if HIP in given else _valid_cuda_variable(given, len(left))
+        if device is not None:
+            changes[HIP] = str(left.index(_numbered(variables.visible(cards, {**given, **changes}), device)))
+        return changes
+    best = best_cards(setting)
+    chosen = variables.visible(cards, given)
+    # The user may have found the card's index among all the GPUs. Hiding the others would shift it.
+    keeps_choice = CUDA in given and bool(chosen) and all(card in best for card in chosen)
+    hiding = HIP if setting.system == "windows" else ROCR
+    if device is not None and best:
+        one = _numbered(chosen if keeps_choice else best, device)
+        return {hiding: str(cards.index(one)), **_valid_cuda_variable(given, 1)}
+    if keeps_choice and (hiding == HIP or variables.select(best, given[CUDA]) != chosen):
+        return {}
+    if hiding == HIP and CUDA in given and not variables.select(cards, policy.visible_devices(given[CUDA], 1)):
+        return {}  # It hides every GPU, and HIP's own variable would outrank it.
+    changes = {hiding: ",".join(str(cards.index(card)) for card in best)} if best and best != cards else {}
+    return changes | _valid_cuda_variable(given, len(best))
+
+
+def _valid_cuda_variable(given: Mapping[str, str], count: int) -> dict[str, str]:
+    if CUDA not in given or not count or (valid := policy.visible_devices(given[CUDA], count)) == given[CUDA]:
+        return {}
+    return {CUDA: valid}
+
+
+def _numbered(cards: list[Card], device: int) -> Card:
+    if device >= len(cards):
+        raise UsageError(f"ROCm has {len(cards)} usable GPUs here, so there is no device {device}; count from 0")
+    return cards[device]
+
+
+def _overrides(setting: Setting, used: list[Card], indexable: list[Card]) -> dict[str, str]:
+    needed = {card: version for card in indexable if (version := setting.needs_override(card))}
+    mixed = len({card.gpu.arch for card in setting.cards}) > 1
+    if mixed and setting.kernels.overrides_per_node:
+        return {f"{OVERRIDE}_{card.node}": version for card, version in needed.items()}
+    # The plain form hits every GPU, and so must suit each one that is in use.
+    version = next((needed[card] for card in used if card in needed), None)
+    suits_all = version is not None and all(_runs_as(setting, card) == gfx.from_version(version) for card in used)
+    return {OVERRIDE: version} if version is not None and suits_all else {}
+
+
+def _runs_as(setting: Setting, card: Card) -> str | None:
+    return gfx.from_version(setting.needs_override(card) or "") or card.gpu.arch
+
+
+def _applies(setting: Setting, quirk: Mapping[str, Any], used: list[Card]) -> bool:
+    names = {
+        "all",
+        *(card.gpu.arch for card in used),
+        *(setting.entry(card).get("family", "").lower() for card in used),
+    }
+    return bool(quirk["enabled"] and names & set(quirk["applies_to"]))

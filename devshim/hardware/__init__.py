@@ -1,0 +1,1 @@
+"""Reading a machine, live or from a description, without importing torch."""
