@@ -38,13 +38,27 @@ def report_compromise(message: str) -> None:
 
 def located(message: str) -> str:
     """Put the program's current file and line in front of a message."""
-    frame = next(program_frames(), None)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}: {message}" if frame else message
+    return f"{where}: {message}" if (where := place()) else message
+
+
+def place() -> str:
+    """The program's current file and line, or "" if none of it is running."""
+    frame = next(program_frames(), None) or next(_outside_libraries(_waiting_for_backward()), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _waiting_for_backward() -> FrameType | None:
+    """A GPU's backward pass runs in a thread of torch's, while the program's own thread waits."""
+    waiting = (frame for frame in sys._current_frames().values() if frame.f_code.co_name == "_engine_run_backward")
+    return next(waiting, None)
 
 
 def program_frames() -> Iterator[FrameType]:
     """The callers that belong to the user's program or its libraries, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    return _outside_libraries(sys._getframe(1))
+
+
+def _outside_libraries(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_PROGRAM:
             yield frame

@@ -66,6 +66,10 @@ class Target(ABC):
         """The type that autocast computes in on this device, or None if it has no autocast."""
         return None
 
+    def place_storage(self, storage: Any, device: torch.device) -> Any:
+        """What `torch.load` builds tensors from, for a storage that it has read and that belongs on the device."""
+        return storage if device.type == "cpu" else storage.to(device=device)
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the device's queued work."""

@@ -22,6 +22,8 @@ def _adapt(amp: ModuleType, patcher: Patcher) -> None:
 def _is_ours(device_type: object) -> bool:
     from devshim.runtime import placement
 
+    if state.real_type != "cpu" and device_type == state.real_type:
+        return True  # As in `autocast(x.device.type)`.
     return isinstance(device_type, str) and placement.names_cuda(device_type) and placement.cuda_visible()
 
 

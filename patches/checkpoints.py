@@ -7,6 +7,7 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.state import state
 
 # Just ahead of torch's own entry for CUDA, which is 20.
 _PRIORITY = 19
@@ -18,8 +19,7 @@ def _adapt(serialization: ModuleType, patcher: Patcher) -> None:
     from devshim.runtime import moves, placement
 
     def place(storage: Any, device: Any) -> Any:
-        real = placement.device(device)
-        return storage if real.type == "cpu" else storage.to(device=real)
+        return state.target.place_storage(storage, placement.device(device))
 
     def restore(storage: Any, location: str) -> Any:
         return place(storage, location) if placement.names_cuda(location) and placement.cuda_visible() else None

@@ -1,0 +1,44 @@
+"""Counts the operators that run on the CPU because the device cannot run them."""
+
+from __future__ import annotations
+
+import atexit
+from collections import Counter
+
+from devshim import profile
+from devshim.errors import DevshimError
+from devshim.notices import located, place, say
+from devshim.state import state
+
+# Calls, by operator and reason.
+counts: Counter[tuple[str, str]] = Counter()
+_first_places: dict[tuple[str, str], str] = {}
+
+
+def report_at_exit() -> None:
+    """For a backend that can fall back."""
+    atexit.unregister(_say_summary)
+    atexit.register(_say_summary)
+    profile.add_section("operators that ran on the CPU", ("calls", "operator", "reason", "first at"), _rows)
+
+
+def record(operator: str, reason: str) -> None:
+    """Count one call that is about to run on the CPU. Under --strict, stop instead."""
+    if state.options.strict:
+        raise DevshimError(located(f"{operator} would run on the CPU ({reason}); leave out --strict to allow this"))
+    if (operator, reason) not in counts:
+        _first_places[operator, reason] = place()
+    counts[operator, reason] += 1
+
+
+def _rows() -> profile.Rows:
+    return [(calls, *key, _first_places[key]) for key, calls in counts.most_common()]
+
+
+def _say_summary() -> None:
+    if not counts:
+        return
+    names = list(dict.fromkeys(operator for (operator, _), _ in counts.most_common()))
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    calls = "1 operator call" if counts.total() == 1 else f"{counts.total():,} operator calls"
+    say(f"{calls} ran on the CPU ({listed})" + ("" if state.options.profile else "; --profile lists them"))
