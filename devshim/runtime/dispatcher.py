@@ -15,20 +15,24 @@ Kernel = Callable[..., Any]
 
 
 def operator(name: str) -> Any:
-    """The aten operator for "mm" or "mm.out"."""
+    """The operator for "mm", "mm.out" or, outside aten, "torchvision::nms"."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
 
 
 def register(patcher: Patcher, key: str, kernels: Mapping[str, Kernel], with_keyset: bool = False) -> None:
-    """Make these the kernels of the named aten operators for a dispatch key, until undone."""
-    library = torch.library.Library("aten", "IMPL")
-    patcher.on_undo(library._destroy)
+    """Make these the kernels of the named operators for a dispatch key, until undone."""
+    libraries: dict[str, torch.library.Library] = {}
     with warnings.catch_warnings():
         # A CUDA build has kernels of its own for the key, and warns that they are overridden.
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for name, kernel in kernels.items():
-            library.impl(name, kernel, key, with_keyset=with_keyset)
+            namespace, _, name = name.rpartition("::")
+            if namespace not in libraries:
+                libraries[namespace] = torch.library.Library(namespace or "aten", "IMPL")
+                patcher.on_undo(libraries[namespace]._destroy)
+            libraries[namespace].impl(name, kernel, key, with_keyset=with_keyset)
 
 
 def intercept(patcher: Patcher, kernels: Mapping[str, Kernel]) -> None:
