@@ -12,7 +12,9 @@ from devshim.errors import DevshimError
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["DevshimError", "device", "patch", "unpatch"]
+    from devshim.router.records import Route
+
+__all__ = ["DevshimError", "device", "patch", "routes", "unpatch"]
 __version__ = "0.1.0"
 
 # In a checkout, backends/ and patches/ lie beside this package. An installation has them inside it.
@@ -57,6 +59,13 @@ def device() -> torch.device:
     from devshim import in_process
 
     return in_process.real_device()
+
+
+def routes() -> list[Route]:
+    """For each graph that was compiled: the engine that won, the timings, and why each other one lost."""
+    from devshim.router.records import ROUTES
+
+    return list(ROUTES)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -11,7 +11,11 @@ from importlib.util import source_hash
 from typing import Any
 
 # `clear` removes these and nothing else, since DEVSHIM_CACHE_DIR may name a folder with other files.
-SECTIONS = {"devshim-bytecode": "rewritten code", "devshim-probes": "device checks"}
+SECTIONS = {
+    "devshim-bytecode": "rewritten code",
+    "devshim-probes": "device checks",
+    "devshim-engines": "engine verdicts and exports",
+}
 
 
 def folder() -> str:

@@ -53,7 +53,7 @@ def _modules(value: str | Iterable[str], source: str) -> tuple[str, ...]:
     return names
 
 
-def _switch(value: object, source: str) -> bool:
+def read_switch(value: object, source: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise UsageError(f"{source} is {value!r}, which is neither on nor off; give 1 or 0")
@@ -65,9 +65,9 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "device": _index,
     "exclude": _modules,
     "include": _modules,
-    "strict": _switch,
-    "profile": _switch,
-    "quiet": _switch,
-    "verbose": _switch,
+    "strict": read_switch,
+    "profile": read_switch,
+    "quiet": read_switch,
+    "verbose": read_switch,
     "matrix": lambda value, source: os.path.abspath(os.path.expanduser(value)),
 }

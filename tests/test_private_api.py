@@ -8,6 +8,10 @@ NAMES = """
     torch._C:DispatchKey.BackendSelect torch._C:_dispatch_keyset_full_after torch._C:_jit_pass_inline
     torch._C:_set_sdp_use_math torch.cuda:_lazy_init torch.library:Library._destroy
     torch._C:_set_cudnn_benchmark torch.cuda:_get_device_index torch.nn.parallel.distributed:_get_device_index
+    torch._C:_is_cow_tensor torch:_lazy_clone torch._C:_are_functorch_transforms_active torch._guards:tracing
+    torch._dynamo:lookup_backend torch._dynamo.exc:RestartAnalysis torch._subclasses.fake_tensor:FakeTensorMode
+    torch._inductor:list_mode_options torch._inductor.config:cpp.cxx torch._inductor.config:fallback_random
+    torch._inductor.compile_fx:compile_fx torch._inductor.compile_fx:compile_fx_inner torch.utils._triton:has_triton
     torch._dynamo.eval_frame:skip_code torch._dynamo.output_graph:OutputGraph.create_proxy
     torch.jit._builtins:_find_builtin torch.jit._builtins:_register_builtin torch.jit.frontend:parse_def
     torch.nn:SyncBatchNorm._check_input_dim torch.nn.parallel:DistributedDataParallel._passing_sync_batchnorm_handle

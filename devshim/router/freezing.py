@@ -1,0 +1,70 @@
+"""Runs a graph on an engine that holds its own copy of the weights, for as long as that copy is right."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from devshim.router.graph import Graph, Runner
+from devshim.router.trials import require_agreement
+from devshim.router.watching import Watch
+
+# Given the weights to freeze, by their places among the inputs, makes a runner that ignores those inputs.
+Build = Callable[[Mapping[int, Tensor]], Runner]
+
+
+@dataclass
+class _Copy:
+    watch: Watch
+    runner: Runner | None = None
+    # Spent on the unchanged graph since these weights last changed.
+    seconds_unfrozen: float = 0
+
+
+class Frozen:
+    """Instances of one class share a graph, so each set of weights has a copy of its own."""
+
+    def __init__(self, graph: Graph, build: Build) -> None:
+        self._unchanged, self._places, self._build = graph.unchanged, graph.weights, build
+        self._copies: dict[int, _Copy] = {}
+        self._seconds_to_build = 0.0
+        self.frozen_weights = len(self._freeze(self._watch(graph.inputs)).watch.weights)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        copy = self._copies.get(id(inputs[self._places[0]]))
+        if copy is None or not copy.watch.holds(inputs):
+            copy = self._watch(inputs)
+        elif copy.runner is not None:
+            return copy.runner(*inputs)
+        # Freezing anew waits until not doing so has cost as much. A loop that trains and evaluates never pays for it.
+        start = time.perf_counter()
+        outputs = self._unchanged(*inputs)
+        copy.seconds_unfrozen += time.perf_counter() - start
+        if copy.seconds_unfrozen > self._seconds_to_build and copy.watch.holds(inputs):
+            runner = self._freeze(copy).runner
+            assert runner is not None
+            require_agreement(runner(*inputs), outputs)
+        return outputs
+
+    def _watch(self, inputs: Sequence[Any]) -> _Copy:
+        first = inputs[self._places[0]]
+        if id(first) not in self._copies:
+            weakref.finalize(first, _forget, weakref.ref(self), id(first))
+        self._copies[id(first)] = copy = _Copy(Watch({at: inputs[at] for at in self._places}))
+        return copy
+
+    def _freeze(self, copy: _Copy) -> _Copy:
+        start = time.perf_counter()
+        copy.runner = self._build(copy.watch.weights)
+        self._seconds_to_build = time.perf_counter() - start
+        return copy
+
+
+def _forget(frozen: weakref.ref[Frozen], key: int) -> None:
+    if (alive := frozen()) is not None:
+        alive._copies.pop(key, None)

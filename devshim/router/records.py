@@ -1,0 +1,44 @@
+"""What the router chose, for `devshim.routes()` and `--profile`. It imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from devshim import profile
+
+
+@dataclass
+class Route:
+    # Where the graph starts in the program.
+    graph: str
+    engine: str
+    # Milliseconds for a call, for each engine that was timed.
+    timings: dict[str, float] = field(default_factory=dict)
+    # Why each other engine lost.
+    reasons: dict[str, str] = field(default_factory=dict)
+    # The verdict is an earlier run's, and nothing was measured.
+    cached: bool = False
+    # How many of the graph's weights the engine holds a frozen copy of.
+    frozen_weights: int = 0
+
+
+ROUTES: list[Route] = []
+
+
+def _rows() -> profile.Rows:
+    rows = []
+    for route in ROUTES:
+        won = (
+            "won"
+            + ", in an earlier run" * route.cached
+            + f"; {route.frozen_weights} weights frozen" * bool(route.frozen_weights)
+        )
+        for at, (engine, outcome) in enumerate({route.engine: won, **route.reasons}.items()):
+            timing = f"{route.timings[engine]:.3g}" if engine in route.timings else ""
+            rows.append((route.graph * (at == 0), engine, timing, outcome))
+    return rows
+
+
+def add(route: Route) -> None:
+    ROUTES.append(route)
+    profile.add_section("compiled graphs", ("graph", "engine", "ms", "outcome"), _rows)

@@ -1,0 +1,214 @@
+"""How the router chooses, remembers and reports, and what `torch.compile` does under `devshim run`."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from routing import compiled, fresh_router  # noqa: F401
+
+import devshim
+from devshim import engines
+from devshim.errors import UsageError
+from devshim.router import contest, progress, store, trials
+from devshim.router.settings import read_settings
+
+X = torch.ones(4, 4)
+
+
+def function(x):
+    return (x @ x).relu()
+
+
+@pytest.fixture
+def fakes(monkeypatch, tmp_path):
+    """Each engine takes the given time, on a clock of the test's own."""
+    monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(tmp_path))
+    built, timed = [], []
+
+    def install(share=0.5, loaded=False, wrong=(), **seconds):
+        def time_all(runners, graph):
+            timed.append(list(runners))
+            return {name: seconds.get(name, 1.0) for name in runners}, loaded
+
+        monkeypatch.setattr(trials, "time_all", time_all)
+        monkeypatch.setattr(trials, "library_share", lambda graph: share)
+        for name in engines.NAMES:
+
+            def build(graph, settings, expected, name=name):
+                built.append(name)
+                return lambda *inputs: [output + 0.01 * (name in wrong) for output in graph.unchanged(*inputs)]
+
+            monkeypatch.setattr(engines.load(name), "build", build)
+            monkeypatch.setattr(engines.load(name), "lacks", lambda graph: None)
+
+    def route():
+        torch.compiler.reset()
+        built.clear(), timed.clear()
+        assert torch.equal(compiled(function)(X), function(X))
+        return devshim.routes()[-1]
+
+    install.route, install.built, install.timed = route, built, timed
+    return install
+
+
+def test_the_fastest_that_agrees_wins_and_each_loser_has_its_reason(fakes):
+    fakes(onnxruntime=0.1, openvino=0.8, inductor=0.6, wrong=["onnxruntime"])
+    route = fakes.route()
+    assert (route.engine, route.timings["inductor"], route.graph) == (
+        "inductor",
+        600,
+        f"test_router.py:{function.__code__.co_firstlineno + 1} in function",
+    )
+    assert route.reasons == {
+        "onnxruntime": "its output 0 disagrees with the unchanged graph's",
+        "openvino": "it takes 1.33 times as long",
+        "torchscript": "it takes 1.67 times as long",
+        "unchanged": "it takes 1.67 times as long",
+    }
+
+
+def test_candidates_that_cannot_win_are_not_built(fakes, monkeypatch):
+    fakes(share=0.9, loaded=True, onnxruntime=0.7)
+    assert "cannot win" in fakes.route().reasons["inductor"] and fakes.built == ["onnxruntime", "openvino"]
+    fakes(share=0, loaded=True, inductor=0.2)
+    assert fakes.route().engine == "inductor" and fakes.built == ["inductor"]
+    fakes(loaded=True, onnxruntime=0.9)
+    monkeypatch.setattr(contest, "BUDGET_SECONDS", 0)
+    assert "seconds had gone" in fakes.route().reasons["openvino"] and fakes.built == ["onnxruntime"]
+
+
+def test_a_warm_start_measures_nothing_and_a_damaged_verdict_is_rebuilt(fakes, tmp_path):
+    fakes(openvino=0.6)
+    cold, warm = fakes.route(), fakes.route()
+    assert (warm.engine, warm.cached, warm.timings, warm.reasons) == ("openvino", True, cold.timings, cold.reasons)
+    assert (fakes.built, fakes.timed) == (["openvino"], [])
+    (verdict,) = (tmp_path / "devshim-engines").iterdir()
+    verdict.write_bytes(verdict.read_bytes()[:-9])
+    assert [fakes.route().cached for _ in "ab"] == [False, True]
+    torch.set_num_threads(2)
+    assert not fakes.route().cached
+
+
+def test_a_stored_winner_is_checked_again(fakes):
+    fakes(openvino=0.6, inductor=0.7)
+    fakes.route()
+    fakes(openvino=0.6, inductor=0.7, wrong=["openvino"])
+    assert fakes.route().engine == "inductor"
+
+
+def test_a_timing_under_load_is_not_stored(fakes):
+    fakes(loaded=True, openvino=0.6)
+    assert [fakes.route().cached for _ in "ab"] == [False, False]
+
+
+def test_real_load_is_noticed(monkeypatch):
+    monkeypatch.undo()
+    graph = type("Graph", (), {"inputs": [], "device": X.device})
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    try:
+        assert trials.time_all({"sleep": lambda: time.sleep(0.1)}, graph)[1]
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+
+
+def test_the_store_is_bounded_and_keeps_what_is_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(store, "MOST_BYTES", 50_000)
+    for number in range(20):
+        store.write(number, bytes(10_000))
+        time.sleep(0.01)
+        assert store.read(0) is not None
+    assert sum(path.stat().st_size for path in (tmp_path / "devshim-engines").iterdir()) <= 50_000
+    assert store.read(19) is not None and store.read(1) is None
+
+
+def test_writers_that_race_and_are_killed_never_leave_half_an_entry(monkeypatch, tmp_path):
+    monkeypatch.setenv("DEVSHIM_CACHE_DIR", str(tmp_path))
+    code = "from devshim.router import store\nwhile True: store.write(0, b'{}' * 10**6); print(flush=True)"
+    writers = [subprocess.Popen([sys.executable, "-c", code.format(letter)], stdout=subprocess.PIPE) for letter in "ab"]
+    for writer in writers:
+        writer.stdout.readline()
+    seen = {store.read(0) for _ in range(100)}
+    for writer in writers:
+        writer.kill()
+        writer.communicate()
+    assert seen | {store.read(0)} <= {b"a" * 10**6, b"b" * 10**6}
+
+
+def test_progress_is_shown_only_when_it_is_long(monkeypatch, capsys):
+    with progress.Progress("f") as shown:
+        shown.stage("quick")
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    with progress.Progress("g") as shown:
+        shown._timer.join()
+        shown.stage("slow")
+    assert capsys.readouterr().err.splitlines() == [
+        f"devshim: choosing an engine for g: {stage}" for stage in ("reading it", "slow")
+    ]
+
+
+@pytest.mark.parametrize("options", [{"engines": "tpu"}, {"freeze": "maybe"}, {"fast": True}])
+def test_wrong_options(options):
+    with pytest.raises(UsageError, match=r"tpu|maybe|fast"):
+        read_settings(None, options)
+
+
+def test_an_operator_with_side_effects_runs_once_for_each_call():
+    calls = []
+
+    @torch.library.custom_op("devshim_tests::count", mutates_args=())
+    def count(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x + 1
+
+    count.register_fake(torch.empty_like)
+    compiled(lambda x: count(x) * 2, "onnxruntime", "torchscript")(X)
+    assert len(calls) == 1 and "side effects" in devshim.routes()[0].reasons["onnxruntime"]
+
+
+def test_telemetry_is_off(project):
+    code = """
+import os, sys, torch
+for engine in ("onnxruntime", "openvino"):
+    torch.compile(lambda x: x + 1, backend="devshim", options={"engines": engine})(torch.ones(2))
+print(os.environ["ORT_DISABLE_TELEMETRY"], "openvino" in sys.modules, "openvino_telemetry" in " ".join(sys.modules))
+"""
+    assert project.python("-c", code).stdout == "1 True False\n"
+
+
+def test_torch_compile_under_run_with_no_compiler(project):
+    result = project.script(
+        """
+        import devshim, torch
+        model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda")
+        names = ["inductor", "tensorrt", "cudagraphs", "onnxrt", "nvfuser", "tvm", "openxla", "ts"]
+        requests = [{}, {"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}, {"mode": "max-autotune"}]
+        requests += [{"backend": "tensorrt", "options": {"fp16": 1}}, *({"backend": name} for name in names * 2)]
+        for request in requests:
+            torch.compiler.reset()
+            model.zero_grad()
+            torch.compile(lambda x: model(x.cuda()).sum(), fullgraph=True, **request)(x).backward()
+            assert model.bias.grad.tolist() == [2] * 4
+        routed = len(devshim.routes())
+        mine = lambda graph, inputs: print("honoured") or graph
+        for backend in ("eager", "aot_eager", mine):
+            torch.compile(lambda x: x + 1, backend=backend)(x)
+        print(routed, len(devshim.routes()))
+        try:
+            torch.compile(model, backend="indcutor")
+        except torch._dynamo.exc.InvalidBackend:
+            print("a typing mistake is still an error")
+        """,
+        "--profile",
+        env={"CXX": "/absent/c++"},
+    )
+    assert result.stdout == "honoured\n21 21\na typing mistake is still an error\n"
+    for name in ("inductor", "tensorrt", "cudagraphs", "onnxrt", "nvfuser", "tvm", "openxla", "ts"):
+        assert result.stderr.count(f'backend "{name}" cannot be used here') == 1
+    assert result.stderr.count('mode="reduce-overhead" is for GPUs') == 1
+    assert "compiled graphs:" in result.stderr and "no C++ compiler was found" in result.stderr
