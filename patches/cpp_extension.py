@@ -46,7 +46,7 @@ def _load(arguments: Arguments, build: Callable[[], Any]) -> Any:
     problem = f"the extension {arguments['name']} has CUDA sources, which cannot run on {state.target.name}"
     if has_fallback(importing=False):
         raise _UnbuildableError(located(problem))
-    say_once(f"{problem}; it is not built, and calling it is an error")
+    say_once(f"{problem}; it is skipped, and the program goes on unless it calls it")
     return UnbuiltExtension(arguments["name"])
 
 

@@ -42,11 +42,12 @@ def install(patcher: Patcher, slow_dtypes: frozenset[torch.dtype]) -> None:
 def _kernel(name: str, dtypes: frozenset[torch.dtype]) -> Callable[..., Any]:
     # Attention returns its log-sum-exp in float32 whatever the inputs are, and takes it back so.
     attention = name.startswith("_scaled_dot_product")
+    is_plain_matmul = name.removesuffix(".out") in ("mm", "addmm")
     narrowed = 1 if attention and not name.endswith("backward") else 3
 
     def widened(native: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in dtypes or not args[0].is_cpu or (name in ("mm", "addmm") and _is_decoding(*args[-2:])):
+        if dtype not in dtypes or not args[0].is_cpu or (is_plain_matmul and _is_decoding(*args[-2:])):
             return native(*args, **kwargs)
         if not attention and any(isinstance(arg, torch.Tensor) and arg.dtype != dtype for arg in args):
             return native(*args, **kwargs)  # Mixed types are an error on a GPU too.
@@ -72,5 +73,6 @@ def _kernel(name: str, dtypes: frozenset[torch.dtype]) -> Callable[..., Any]:
 
 
 def _is_decoding(rows: torch.Tensor, weight: torch.Tensor) -> bool:
-    """A few rows times a large Linear weight: torch sums that in float32 already, without a copy."""
-    return rows.dim() == weight.dim() == 2 and len(rows) <= 8 and weight.numel() >= 2**20 and weight.stride(0) == 1
+    """A row, or a few times a large Linear weight: torch sums that in float32 already, without a copy."""
+    most_rows = 8 if weight.numel() >= 2**20 else 1
+    return rows.dim() == weight.dim() == 2 and len(rows) <= most_rows and weight.stride(0) == 1

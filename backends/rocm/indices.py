@@ -20,7 +20,7 @@ _PARSE_INDEX = "_get_device_index"
 def install(patcher: Patcher) -> None:
     # set_device, synchronize, the memory figures, DDP and scatter all read their device through this.
     for name, module in list(sys.modules.items()):
-        if name.startswith(("torch.cuda", "torch.nn.parallel")) and _PARSE_INDEX in vars(module):
+        if name.startswith(("torch.cuda", "torch.accelerator", "torch.nn.parallel")) and _PARSE_INDEX in vars(module):
             _map_result(patcher, module)
     _map_rng_states(patcher)
     native = torch.nn.DataParallel.__init__
@@ -37,8 +37,8 @@ def _map_result(patcher: Patcher, module: Any) -> None:
     native = vars(module)[_PARSE_INDEX]
 
     @patcher.replace(module, _PARSE_INDEX)
-    def parse_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> Any:
-        index = native(device, optional, allow_cpu)
+    def parse_index(*args: Any, **kwargs: Any) -> Any:
+        index = native(*args, **kwargs)
         return placement.real_index(index) if index and index > 0 else index
 
 

@@ -59,9 +59,16 @@ def _identity(tensor: torch.Tensor) -> int:
 
 
 class CUDAGraph:
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, **options: Any) -> None:
         self._recorder: _Recorder | None = None
         self._pool = graph_pool_handle()
+
+    def __enter__(self) -> None:
+        """As `torch.accelerator.Graph`, it is its own context."""
+        self.capture_begin()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.capture_end()
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         self._recorder = _Recorder()

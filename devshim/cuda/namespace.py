@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from devshim.cuda import devices, graphs, memory, random, streams, tensor_types
+from devshim.cuda import accelerator, devices, graphs, memory, random, streams, tensor_types
 from devshim.errors import NeedsCudaError
 from devshim.notices import located
 from devshim.rewrite.torch_names import is_cuda_module
@@ -67,6 +67,7 @@ def overrides() -> dict[str, Any]:
         cuda |= {f"{module}.{name}": cuda[name] for name in vars(getattr(torch.cuda, module)).keys() & cuda.keys()}
     real_type = state.target.device.type
     return {f"torch.cuda.{name}": value for name, value in cuda.items()} | {
+        **accelerator.overrides(cuda),
         "torch.version.cuda": torch.version.cuda or state.target.cuda_version,
         # The one that torch 2.4.1 came with.
         "torch.backends.cudnn.version": _returning(90100),

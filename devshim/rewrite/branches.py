@@ -17,6 +17,7 @@ _KERNEL_FLAG = re.compile(r"(^|_)(triton|kernels?|fused|flash|ext)($|_)")
 _HELPER = re.compile(r"_*(to|move|is|has|get|set|setup|init|print|log|check|clear)(_|$)")
 _MOVER = re.compile(r"_*(to|move)(_|$)|(cuda|cpu|pin_memory)$")
 _REPORTING = {"print", "warn", "warning", "info", "debug", "error", "log"}
+_DEVICE_MODULES = ("torch.cuda", "torch.accelerator")
 _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 
 
@@ -62,7 +63,7 @@ def moves(tree: Tree, side: Side) -> bool:
     return any(
         (isinstance(node, ast.Call) and _MOVER.match(last_name(node.func)))
         or (isinstance(node, ast.keyword) and node.arg == "device")
-        or (isinstance(node, ast.Name | ast.Attribute) and (tree.imported_name(node) or "").startswith("torch.cuda"))
+        or (isinstance(node, ast.Name | ast.Attribute) and (tree.imported_name(node) or "").startswith(_DEVICE_MODULES))
         or names_device([node], deep=False)
         for node in _walk(side)
     )

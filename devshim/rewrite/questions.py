@@ -65,7 +65,7 @@ def question_at(tree: Tree, node: ast.AST) -> Question | None:
 
 def _call(tree: Tree, node: ast.Call) -> Question | None:
     function, args = node.func, node.args
-    if tree.imported_name(function) == "torch.cuda.is_available":
+    if tree.imported_name(function) in ("torch.cuda.is_available", "torch.accelerator.is_available"):
         return Question(node, Form.AVAILABILITY)
     if tree.is_builtin(function, "isinstance") and len(args) == 2:
         is_type = re.fullmatch(r"torch\.cuda\.\w+Tensor", tree.imported_name(args[1]) or "")

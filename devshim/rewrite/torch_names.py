@@ -5,6 +5,14 @@ from __future__ import annotations
 # For each module, the names at which the program sees something other than the truth.
 VIEWED = {
     "torch": {"cuda", "is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype", "get_device_module"},
+    "torch.accelerator": set(
+        """
+        Graph current_accelerator current_device_idx current_device_index current_stream device_count device_index
+        empty_cache empty_host_cache get_memory_info is_available max_memory_allocated max_memory_reserved
+        memory_allocated memory_reserved memory_stats reset_accumulated_memory_stats reset_peak_memory_stats
+        set_device_idx set_device_index set_stream synchronize
+        """.split()
+    ),
     "torch.version": {"cuda"},
     "torch.backends.cuda": {"is_built"},
     "torch.backends.cudnn": {"is_available", "version"},

@@ -81,8 +81,9 @@ class Graph:
     def label(self) -> str:
         """The line of the graph's first operator, or of the call if all of them are in torch's own layers."""
         for node in self.traced.graph.nodes:
-            if node.op.startswith("call") and (place := _PLACE.search(node.meta.get("stack_trace") or "")):
-                return f"{os.path.basename(place[1])}:{place[2]} in {place[3]}"
+            for path, line, function in _PLACE.findall(node.meta.get("stack_trace") or ""):
+                if node.op.startswith("call") and "wrap" not in function:
+                    return f"{os.path.basename(path)}:{line} in {function}"
         caller = next(program_frames(), None)
         return (
             f"the module called at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
