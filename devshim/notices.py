@@ -43,8 +43,15 @@ def located(message: str) -> str:
 
 def place() -> str:
     """The program's current file and line, or "" if none of it is running."""
-    frame = next(program_frames(), None) or next(_outside_libraries(_waiting_for_backward()), None)
+    frames = list(program_frames()) or list(_outside_libraries(_waiting_for_backward()))
+    # The user can act on a line of their own, less so on a library's.
+    frame = next(filter(_is_users, frames), frames[0] if frames else None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _is_users(frame: FrameType) -> bool:
+    path, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+    return "-packages" not in path and package not in sys.stdlib_module_names and path.endswith((".py", ">"))
 
 
 def _waiting_for_backward() -> FrameType | None:

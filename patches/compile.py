@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
+from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
 from devshim.state import state
@@ -21,7 +23,8 @@ _IN_DOUBT = frozenset(
 
 def _adapt(torch: ModuleType, patcher: Patcher) -> None:
     if state.target.device.type not in ("cpu", "cuda"):
-        return  # Dynamo cannot trace its tensors, so its backend has a `torch.compile` of its own.
+        _adapt_without_tracing(torch, patcher)
+        return
     native = torch.compile
 
     @patcher.replace(torch, "compile")
@@ -35,6 +38,25 @@ def _adapt(torch: ModuleType, patcher: Patcher) -> None:
         return native(
             *args, backend=Named(backend) if isinstance(backend, str) and backend in _IN_DOUBT else backend, **kwargs
         )
+
+
+def _adapt_without_tracing(torch: ModuleType, patcher: Patcher) -> None:
+    native = torch.compile
+
+    @patcher.replace(torch, "compile")
+    def compile(model: Any = None, *, disable: bool = False, **unused: Any) -> Any:
+        from devshim.router.through_host import Inference
+
+        if model is None:
+            return functools.partial(compile, disable=disable)
+        if disable:
+            return model
+        say_once(f"torch.compile cannot trace tensors on {state.target.name}, so only a module's inference is compiled")
+        # The backend has switched Dynamo off. This still gives a module its `_orig_mod`, and its keys that prefix.
+        compiled = native(model, backend="eager")
+        if isinstance(model, torch.nn.Module):
+            vars(compiled)["forward"] = Inference(model)
+        return compiled
 
 
 PATCH = Patch(after_import={"torch": _adapt})

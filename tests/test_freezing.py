@@ -123,6 +123,7 @@ def test_the_switch_turns_freezing_off(engine, monkeypatch):
     model = net()
     compiled(model, engine, freeze=False)(X)
     monkeypatch.setenv("DEVSHIM_FREEZE", "0")
+    torch.compiler.reset()
     compiled(model, engine)(X)
     assert [(route.engine, route.frozen_weights) for route in devshim.routes()] == [(engine, 0)] * 2
 

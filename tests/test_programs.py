@@ -166,3 +166,16 @@ print(model(torch.ones(2)).shape, torch.jit.load("script.pt")(torch.ones(1)).ite
 print("devshim" in sys.modules)
 """
     assert project.python("-c", check).stdout == "['module.weight', 'module.bias']\ntorch.Size([1]) 2.0\nFalse\n"
+
+
+@slow_float16
+def test_decoding_is_not_widened_and_a_notice_names_the_users_line(project):
+    project.write("site-packages/layers.py", "def product(x): return x @ x")
+    source = """
+        import layers, torch
+        row, weight = torch.ones(1, 64).half().cuda(), torch.ones(32, 64).half().cuda()
+        print(torch.mm(row, weight.t(), out=torch.empty(1, 32).half())[0, 0].item(), (row @ weight.t())[0, 0].item())
+        layers.product(weight[:, :32])
+    """
+    result = project.script(source, env={"PYTHONPATH": "site-packages"})
+    assert result.stdout == "64.0 64.0\n" and "main.py:4: float16 matmuls" in result.stderr

@@ -175,6 +175,7 @@ def test_telemetry_is_off(project):
     code = """
 import os, sys, torch
 for engine in ("onnxruntime", "openvino"):
+    torch.compiler.reset()
     torch.compile(lambda x: x + 1, backend="devshim", options={"engines": engine})(torch.ones(2))
 print(os.environ["ORT_DISABLE_TELEMETRY"], "openvino" in sys.modules, "openvino_telemetry" in " ".join(sys.modules))
 """

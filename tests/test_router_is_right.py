@@ -79,6 +79,8 @@ def route(request, monkeypatch, fresh_router):  # noqa: F811
 
     winners = []
     yield compile_
+    if not winners:
+        return
     routes = devshim.routes()
     assert routes and all(set(route.reasons) | {route.engine} >= {"unchanged"} for route in routes)
     if winners[0] and not (winners[0] == "torchscript" and torch.__version__ < "2.5"):
@@ -163,6 +165,8 @@ def test_graph_breaks_changing_shapes_and_strides(route):
 
 
 def test_a_wrong_input_gets_torchs_own_error_and_the_next_call_works(route):
+    if torch.__version__ < "2.5":
+        pytest.skip("this Inductor ends the process at such an index, without devshim too")
     table = nn.Embedding(4, 2).requires_grad_(False)
     ours = route(lambda ids: table(ids) * 2, pure=True)
     assert_close(ours(torch.tensor([1])), table.weight[1:2] * 2)

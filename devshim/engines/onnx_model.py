@@ -14,7 +14,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from devshim import __version__
 from devshim.engines import Unsuited
 from devshim.router import store
 from devshim.router.freezing import Build, Frozen
@@ -39,7 +38,7 @@ def input_place(name: str) -> int:
 
 
 def exported(graph: Graph) -> bytes:
-    key = "export", graph.identity(), torch.__version__, __version__
+    key = "export", graph.identity(), torch.__version__
     if (model := graph.onnx or store.read(key)) is None:
         from devshim.engines import index_checks
 
@@ -103,8 +102,9 @@ class Layouts:
 def _export(graph: Graph) -> bytes:
     names = [f"input{at}" for at in range(len(graph.inputs))]
     # The older exporter is several times as quick, but bakes the sizes in.
-    exporters = [_by_tracing] * (not graph.is_dynamic) + [_by_torch_export] * (find_spec("onnxscript") is not None)
-    reason = "sizes that change need onnxscript, which devshim's [onnx] extra has"
+    has_newer = find_spec("onnxscript") is not None and torch.__version__ >= "2.8"
+    exporters = [_by_tracing] * (not graph.is_dynamic) + [_by_torch_export] * has_newer
+    reason = "sizes that change need torch 2.8, and onnxscript from devshim's [onnx] extra"
     for exporter in exporters:
         try:
             with _quietly(), torch._guards.tracing(None), torch.no_grad():

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -27,6 +31,15 @@ def build(graph: Graph, settings: Settings, expected: Sequence[Any]) -> Runner:
     return onnx_model.runner(graph, settings, lambda weights: _Session(model, weights, layouts))
 
 
+def has_gpu() -> bool:
+    return find_spec("onnxruntime") is not None and _best_provider() != _BEST_FIRST[-1]
+
+
+def _best_provider() -> str:
+    return next(name for name in _BEST_FIRST if name in _import().get_available_providers())
+
+
+@functools.cache
 def _import() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -47,17 +60,19 @@ class _Session:
         values = [runtime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
         if values:
             options.add_external_initializers(list(arrays), values)
-        best = next(name for name in _BEST_FIRST if name in runtime.get_available_providers())
+        best = _best_provider()
         self._session = runtime.InferenceSession(
             model, options, list(dict.fromkeys([best, _BEST_FIRST[-1]])), enable_fallback=False
         )
         self._inputs = [(given.name, onnx_model.input_place(given.name)) for given in self._session.get_inputs()]
         self._layouts = layouts
-        self.provider = self._session.get_providers()[0]
+        # DirectML's provider takes one call at a time.
+        self._lock = threading.Lock() if best.startswith("Dml") else contextlib.nullcontext()
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         feed = {name: onnx_model.as_array(inputs[at]) for name, at in self._inputs}
-        return self._layouts.restore(self._session.run(None, feed))
+        with self._lock:
+            return self._layouts.restore(self._session.run(None, feed))
 
 
 def _with_weights(serialized: bytes, weights: Mapping[int, Tensor]) -> tuple[bytes, dict[str, Any]]:

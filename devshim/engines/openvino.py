@@ -54,7 +54,9 @@ class _Request:
             name = next(name for name in parameter.output(0).get_names() if name.removeprefix("input").isdecimal())
             if (at := onnx_model.input_place(name)) in weights:
                 parameter.output(0).replace(
-                    openvino.op.Constant(onnx_model.as_array(weights[at].clone()), True).output(0)
+                    openvino.op.Constant(weights[at].clone(memory_format=torch.contiguous_format).numpy(), True).output(
+                        0
+                    )
                 )
                 model.remove_parameter(parameter)
             else:

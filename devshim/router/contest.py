@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from devshim import __version__, engines
+from devshim import engines
 from devshim.engines import UNCHANGED, Unsuited
 from devshim.hardware.folder import Folder
 from devshim.hardware.packages import Packages
@@ -130,4 +130,4 @@ def _circumstances(graph: Graph, settings: Settings) -> object:
     versions = sorted(Packages().versions(r"onnx.*|openvino|(pytorch-)?triton.*").items())
     lacking = [engines.load(name).lacks(graph) for name in settings.engines]
     threads = torch.get_num_threads(), os.cpu_count()
-    return __version__, torch.__version__, versions, platform.machine(), device, threads, lacking
+    return torch.__version__, versions, platform.machine(), device, threads, lacking

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Graph:
         # Dynamo's own module is lazy, and exporters cannot read its signature.
         self.module = fx.GraphModule(traced, copy.deepcopy(traced.graph))
         # Before torch 2.5 the weights are inside the module. They become inputs too, after Dynamo's.
-        self._state_names = [name for name, _ in (*self.module.named_parameters(), *self.module.named_buffers())]
+        self._state_names = list(state_of(self.module))
         self.inputs = [_concrete(value) for value in example_inputs] + self.state()
         self.weights = [at for at, value in enumerate(self.inputs) if at >= len(example_inputs) or _is_weight(value)]
         self.device = next(
@@ -57,7 +58,8 @@ class Graph:
 
         class Lifted(nn.Module):
             def forward(self, *inputs: Any) -> Any:
-                return torch.func.functional_call(module, dict(zip(names, inputs[count:], strict=True)), inputs[:count])
+                with swapped_state(module, dict(zip(names, inputs[count:], strict=True))):
+                    return module(*inputs[:count])
 
         return Lifted()
 
@@ -82,7 +84,7 @@ class Graph:
         """The line of the graph's first operator, or of the call if all of them are in torch's own layers."""
         for node in self.traced.graph.nodes:
             for path, line, function in _PLACE.findall(node.meta.get("stack_trace") or ""):
-                if node.op.startswith("call") and "wrap" not in function:
+                if node.op.startswith("call") and "wrap" not in function and "_dynamo" not in path:
                     return f"{os.path.basename(path)}:{line} in {function}"
         caller = next(program_frames(), None)
         return (
@@ -90,6 +92,27 @@ class Graph:
             if caller
             else "a module"
         )
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers. A tied one appears under each of its names."""
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
+@contextlib.contextmanager
+def swapped_state(module: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
+    """As `torch.func.functional_call` does, which refuses to be traced."""
+    with contextlib.ExitStack() as undo:
+        for path, tensor in state.items():
+            owner_path, _, name = path.rpartition(".")
+            owner = module.get_submodule(owner_path)
+            table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
+            undo.callback(table.__setitem__, name, table[name])
+            table[name] = tensor
+        yield
 
 
 def _concrete(value: Any) -> Any:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
+from pathlib import Path
 
-from devshim import cache
+from devshim import __version__, cache
 
 MOST_BYTES = 256 * 2**20
 # A file takes at least a block of the disk.
@@ -40,5 +42,16 @@ def _evict(folder: str) -> None:
             os.unlink(path)
 
 
+@functools.cache
+def _own_version() -> object:
+    # Times as well as the version, for installs from a checkout or a git URL.
+    files = sorted(
+        file for folder in ("router", "engines") for file in Path(__file__).parents[1].glob(f"{folder}/*.py")
+    )
+    return __version__, [file.stat().st_mtime_ns for file in files]
+
+
 def _path(key: object) -> str:
-    return os.path.join(cache.folder(), "devshim-engines", hashlib.sha256(ascii(key).encode()).hexdigest())
+    return os.path.join(
+        cache.folder(), "devshim-engines", hashlib.sha256(ascii((_own_version(), key)).encode()).hexdigest()
+    )

@@ -166,3 +166,17 @@ def test_a_captured_training_step_equals_the_plain_one():
 def test_reading_a_value_during_capture_is_an_error():
     with pytest.raises(DevshimError, match="while a graph was captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.ones(2).cuda().sum().item()
+
+
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch has no torch.accelerator")
+def test_torch_accelerator_is_the_same_gpu():
+    from torch.accelerator import device_count
+
+    assert torch.accelerator.is_available() and device_count() == torch.cuda.device_count()
+    device = torch.accelerator.current_accelerator()
+    assert device.type == "cuda" and torch.ones(1, device=device).is_cuda
+    torch.accelerator.set_device_index(1)
+    torch.accelerator.synchronize()
+    assert torch.accelerator.current_device_index() == torch.cuda.current_device() == 1
+    torch.cuda.set_device(0)
+    assert torch.accelerator.current_stream() is torch.cuda.current_stream()
