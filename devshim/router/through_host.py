@@ -57,7 +57,7 @@ class Inference:
         return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
     def _copies_are_current(self) -> bool:
-        """The device has no storage to watch, so each call compares the weights there. A call after a change is uncompiled."""
+        """The device has no storage to watch, so each call compares the weights there."""
         if not self._settings.freeze or not onnxruntime.has_gpu():
             raise Unsuited("it needs onnxruntime with a provider for the GPU, and frozen weights")
         weights, is_first = state_of(self._module), not self._copies
