@@ -8,6 +8,7 @@ from types import ModuleType
 from devshim import plugins
 from devshim import session as sessions
 from devshim.import_watch import ImportWatch
+from devshim.notices import say
 from devshim.patcher import Patcher
 from devshim.rewrite import loader
 from devshim.session import Session
@@ -38,8 +39,15 @@ def deactivate() -> None:
 
 
 def _schedule(watch: ImportWatch, name: str, apply: Callable[[ModuleType, Patcher], None]) -> None:
+    def try_to_apply(module: ModuleType) -> None:
+        try:
+            apply(module, patcher)
+        except (AttributeError, ImportError) as error:
+            # A release that is newer than devshim must not stop programs that never use that part.
+            say(f"this version of {name} could not be adapted ({error}), so CUDA may fail there; upgrade devshim")
+
     def wait(torch: ModuleType | None = None) -> None:
-        watch.after_import(name, lambda module: apply(module, patcher))
+        watch.after_import(name, try_to_apply)
 
     if name.startswith("torch."):
         # torch imports much of itself, and is not fit to be patched until it has finished.

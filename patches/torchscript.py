@@ -11,7 +11,7 @@ from devshim.state import state
 
 
 def _adapt(jit: ModuleType, patcher: Patcher) -> None:
-    if not state.target.emulates_cuda:
+    if not state.target.emulates_cuda or not hasattr(jit, "script"):  # torch 2.16 has none.
         return
     native_script, native_load, native_parse = jit.script, jit.load, jit.frontend.parse_def
 

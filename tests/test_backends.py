@@ -200,3 +200,10 @@ def test_a_broken_plug_in_is_named(project):
     project.write("site/extra-1.dist-info/entry_points.txt", "[devshim.backends]\nmeta = absent")
     result = project.devshim("run", "-c", "pass", env={"PYTHONPATH": "site"}, check=False)
     assert result.returncode == 2 and "the plug-in absent did not load" in result.stderr
+
+
+def test_a_library_that_has_moved_on_gets_a_warning(project):
+    project.write("IPython/core/interactiveshell.py", "")
+    project.write("IPython/__init__.py", "")
+    result = project.script("import IPython.core.interactiveshell; print('ran')")
+    assert result.stdout == "ran\n" and "IPython.core.interactiveshell could not be adapted" in result.stderr

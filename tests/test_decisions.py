@@ -60,7 +60,9 @@ def answers(body):
         ("y = Op.apply(x.cuda()) if x.is_cuda else x", NO),
         ("if x.is_cuda: launch(x)\nelse: slow(x)", NO),
         ("if not x.is_cuda: return slow(x)\nreturn deform_cuda.forward(x)", NO),
-        ("if x.is_cuda: y = torch.ops.mine.op(x)\nelif x.is_xpu: y = x\nelse: raise ValueError", NO),
+        ("if x.is_cuda: y = torch.ops.mine.op(x)\nelif x.is_xpu: y = x\nelse: y = slow(x)", NO),
+        ("if x.is_cuda: y = torch.ops.mine.op(x)\nelif x.is_xpu: y = x\nelse: raise ValueError", REAL),
+        ("if device.type == 'cuda': y = ext.op(x)\nelif device.type == 'mps': y = x\nelse: raise ValueError", REAL),
         ("y = ext.op(x) if device.type == 'cuda' else x", NO),
         ("y = ext.op(x) if torch.cuda.is_available() else x", NO),
         ("if x.is_cuda: ext.in_place(x)", REAL),
@@ -90,6 +92,12 @@ def answers(body):
 )
 def test_decision(body, expected):
     assert answers(body) == [expected]
+
+
+@pytest.mark.parametrize("separator", ["elif", "if"])
+def test_a_denied_device_is_the_cpu_in_the_rest_of_the_chain(separator):
+    body = f"if device.type == 'cuda': return ext.op(x)\n{separator} device.type == 'cpu': return slow(x)\nraise ValueError"
+    assert answers(body) == [NO, NO]
 
 
 def test_a_function_that_asks_for_itself_is_no_kernel():

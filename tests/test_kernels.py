@@ -92,3 +92,20 @@ def test_an_extension_without_cuda_sources_is_left_to_torch(project):
     source = "from torch.utils.cpp_extension import load\nload('plain', ['absent.cpp'])"
     result = project.script(source, check=False, env={"TORCH_EXTENSIONS_DIR": "built"})
     assert "FileNotFoundError" in result.stderr and "absent.cpp" in result.stderr
+
+
+def test_only_torchs_devices_are_denied_to_avoid_a_kernel(project):
+    project.write("my_cuda.py", "def launch(): return 'kernel'")
+    result = project.script("""
+        import types, torch, my_cuda
+
+        def choose(device):
+            if device.type == "cuda":
+                return my_cuda.launch()
+            elif device.type == "cpu":
+                return "plain"
+            raise ValueError
+
+        print(choose(torch.device("cuda")), choose(types.SimpleNamespace(type="cuda")))
+    """)
+    assert result.stdout == "plain kernel\n"

@@ -17,7 +17,7 @@ x += 1
 model = nn.Linear(2, 2, device="cuda").to(0)
 torch.cuda.synchronize()
 
-@torch.jit.script
+@getattr(torch.jit, "script", lambda function: function)
 def scripted(x):
     return x + torch.zeros(2, device="cuda")
 

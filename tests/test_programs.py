@@ -153,19 +153,29 @@ def test_files_saved_under_devshim_load_without_it(project):
         states = {"model": model.state_dict(), "scaler": scaler.state_dict(), "rng": torch.cuda.get_rng_state()}
         torch.save(states, "weights.pt")
         torch.save([model, scaler, torch.cuda.FloatTensor, torch.tensor, torch.device("cuda")], "objects.pt")
-        @torch.jit.script
-        def shift(x):
-            return x.cuda() + torch.ones(1, device="cuda")
-        shift.save("script.pt")
     """)
     check = """
 import sys, torch
 print(list(torch.load("weights.pt", weights_only=True)["model"]))
 model = torch.load("objects.pt", weights_only=False)[0]
-print(model(torch.ones(2)).shape, torch.jit.load("script.pt")(torch.ones(1)).item())
+print(model(torch.ones(2)).shape)
 print("devshim" in sys.modules)
 """
-    assert project.python("-c", check).stdout == "['module.weight', 'module.bias']\ntorch.Size([1]) 2.0\nFalse\n"
+    assert project.python("-c", check).stdout == "['module.weight', 'module.bias']\ntorch.Size([1])\nFalse\n"
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_script_saved_under_devshim_loads_without_it(project):
+    project.script("""
+        import torch
+        @torch.jit.script
+        def shift(x):
+            return x.cuda() + torch.ones(1, device="cuda")
+        shift.save("script.pt")
+    """)
+    assert (
+        project.python("-c", "import torch; print(torch.jit.load('script.pt')(torch.ones(1)).item())").stdout == "2.0\n"
+    )
 
 
 @slow_float16

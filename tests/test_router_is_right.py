@@ -83,7 +83,7 @@ def route(request, monkeypatch, fresh_router):  # noqa: F811
         return
     routes = devshim.routes()
     assert routes and all(set(route.reasons) | {route.engine} >= {"unchanged"} for route in routes)
-    if winners[0] and not (winners[0] == "torchscript" and torch.__version__ < "2.5"):
+    if winners[0] and not (winners[0] == "torchscript" and not "2.5" <= torch.__version__ < "2.16"):
         assert routes[0].engine == winners[0], routes
     if situation in ("compiling", "first call"):
         assert {route.engine for route in routes} == {"unchanged"}

@@ -79,6 +79,14 @@ class DeviceProperties:
     is_multi_gpu_board: int = 0
     max_threads_per_multi_processor: int = 1
     warp_size: int = 1
+    regs_per_multiprocessor: int = 0
+    L2_cache_size: int = 0
+    shared_memory_per_block: int = 0
+    shared_memory_per_block_optin: int = 0
+    shared_memory_per_multiprocessor: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
     gcnArchName: str = ""
     uuid: str = "00000000-0000-0000-0000-000000000000"
 

@@ -16,6 +16,8 @@ from devshim.router.settings import Settings
 
 
 def lacks(graph: Graph) -> str | None:
+    if not hasattr(torch.jit, "script"):
+        return "this torch no longer has it"
     # A scripted module would keep the tensors that it was made with.
     return "it cannot follow this torch's weights, which are inside the graph" if graph.has_state else None
 

@@ -16,6 +16,7 @@ _KERNEL_IMPORT = re.compile(r"(^|[._])(cuda|triton|kernels?|fused|flash|ext|_C|c
 _KERNEL_FLAG = re.compile(r"(^|_)(triton|kernels?|fused|flash|ext)($|_)")
 _HELPER = re.compile(r"_*(to|move|is|has|get|set|setup|init|print|log|check|clear)(_|$)")
 _MOVER = re.compile(r"_*(to|move)(_|$)|(cuda|cpu|pin_memory)$")
+_OTHER_DEVICE = re.compile(r"(is_|['.])(xpu|mps|rocm|hip|npu|xla|tpu|hpu|mlu|musa|mtia|neuron|meta)\b")
 _REPORTING = {"print", "warn", "warning", "info", "debug", "error", "log"}
 _DEVICE_MODULES = ("torch.cuda", "torch.accelerator")
 _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
@@ -48,6 +49,15 @@ def does_work(side: Side) -> bool:
         if not (value is None or isinstance(value, ast.Pass | ast.Continue | ast.Break) or _is_none(value)):
             return True
     return False
+
+
+def on_the_cpu(side: Side) -> Side:
+    """The side without the leading branches that serve other kinds of device."""
+    while side and isinstance(first := side[0], ast.If) and _OTHER_DEVICE.search(test := ast.unparse(first.test)):
+        if "cpu" in test or "not " in test or "!=" in test:
+            break
+        side = [*first.orelse, *side[1:]]
+    return side
 
 
 def only_boolean(side: Side) -> tuple[ast.Return | ast.Assign, bool] | None:

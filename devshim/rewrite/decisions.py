@@ -12,7 +12,7 @@ from typing import NamedTuple
 from devshim.rewrite import branches
 from devshim.rewrite.answers import NO, REAL, YES
 from devshim.rewrite.branches import Side
-from devshim.rewrite.questions import Form, Question, index_test
+from devshim.rewrite.questions import Comparison, Form, Question, index_test, question_at
 from devshim.rewrite.tree import Tree, last_name
 
 
@@ -38,6 +38,8 @@ _ASSERTIONS = {"assertTrue": True, "_assert": True, "_check": True, "assertFalse
 
 def decide_question(tree: Tree, question: Question) -> Decision:
     node, comparison = question.node, question.comparison
+    if comparison and comparison.literal and (earlier := _denied_earlier(tree, node, comparison)):
+        return earlier
     if comparison and isinstance(node, ast.Call) and comparison.operator != "startswith":
         decision = _CHECK if question.positive else _HOST_CHECK  # assertEqual and its kin
     elif question.form is Form.INDEX:
@@ -52,6 +54,31 @@ def decide_question(tree: Tree, question: Question) -> Decision:
     if comparison and comparison.literal is None and "=" in comparison.operator and not decision.avoids_kernel:
         return Decision(YES, "a tensor is on the device that it was sent to")
     return decision
+
+
+def _denied_earlier(tree: Tree, node: ast.AST, comparison: Comparison) -> Decision | None:
+    """After `if device.type == "cuda"` is denied, its `elif device.type == "cpu"` must hold."""
+    branch = tree.enclosing(node, ast.If)
+    if branch is None or node not in ast.walk(branch.test):
+        return None
+    tests = []
+    while isinstance(parent := tree.parent[branch], ast.If) and parent.orelse == [branch]:
+        tests.append((branch := parent).test)
+    block = next(value for _, value in ast.iter_fields(parent) if isinstance(value, list) and branch in value)
+    tests += [
+        step.test for step in block[: block.index(branch)] if isinstance(step, ast.If) and branches.leaves(step.body)
+    ]
+    for part in (part for test in tests for part in ast.walk(test)):
+        question = question_at(tree, part)
+        if question and question.comparison and _subject(question.comparison) == _subject(comparison):
+            decision = decide(tree, part, question.positive)
+            if decision.answer == NO:
+                return decision._replace(exceptions=(), returned_by=None)
+    return None
+
+
+def _subject(comparison: Comparison) -> str:
+    return ast.unparse(comparison.left if comparison.kinds[0] else comparison.right)
 
 
 def decide(tree: Tree, node: ast.AST, positive: bool, seen: frozenset[ast.AST] = frozenset()) -> Decision:
@@ -112,7 +139,8 @@ def _decide_branch(
         return _CHECK if branches.stops(other) else _HOST_CHECK
     if found := branches.kernels(tree, cuda) - branches.kernels(tree, other):
         # Even a program that holds a "cuda" device is sent the other way, if that way does the work.
-        way_around = branches.does_work(other) and not branches.names_device(cuda)
+        plain = branches.on_the_cpu(other)
+        way_around = branches.does_work(plain) and not branches.stops(plain) and not branches.names_device(cuda)
         return _avoid(found, NO if way_around else REAL)
     for side, on_cuda in ((cuda, True), (other, False)):
         if boolean := branches.only_boolean(side):

@@ -18,6 +18,8 @@ DEVICE_AWARE = frozenset(
     onnx onnxscript onnxruntime openvino tensorflow jax jaxlib cupy numba
     """.split()
 )
+# So is this one of transformers', but programs have modules of the same name.
+_DEVICE_AWARE_IF_INSTALLED = frozenset({"kernels"})
 # Imported with torch, large, and free of CUDA code: reading their sources would only slow start-up.
 _WITHOUT_CUDA = frozenset({"numpy", "sympy", "mpmath", "networkx", "scipy", "pandas", "IPython", "_pytest"})
 # These compile and run the user's script themselves. Rewriting their `exec` reaches it.
@@ -41,6 +43,8 @@ def wants_file(name: str, path: str) -> bool:
     if _is_standard(path) or path.startswith(SITE_FOLDER):
         return False
     packages = {name.partition(".")[0] for name in names}
+    if packages & _DEVICE_AWARE_IF_INSTALLED and is_installed(path):
+        return False
     return not packages & DEVICE_AWARE and not packages & _WITHOUT_CUDA
 
 

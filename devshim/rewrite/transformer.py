@@ -163,7 +163,11 @@ class _Rewriter:
         answer: Argument = decision.answer
         if decision.returned_by:
             answer = self.edits.call(node, "answer_for_caller", *decision.returned_by, decision.answer)
-        if comparison:
+        side = comparison and (comparison.left if comparison.kinds[0] else comparison.right)
+        if answer == NO and isinstance(side, ast.Attribute) and side.attr == "type":
+            # Only the object shows whether it is one of torch's devices. Its `type` is a mere string.
+            self.edits.wrap(side.value, "as_host")
+        elif comparison:
             self.edits.rebuild(node, lambda _: self._compared(node, comparison, decision, answer))
         elif question.subject:
             self.edits.wrap(question.subject, "asked", answer)

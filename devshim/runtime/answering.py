@@ -87,7 +87,7 @@ def operands(left: Any, right: Any, rule: Rule, answer: str) -> tuple[Any, Any]:
         if right_kind:
             right = _as_cuda(right, right_kind, left, literal)
     elif answer == NO and literal:
-        left, right = (_as_host(left), right) if left_kind else (left, _as_host(right))
+        left, right = (as_host(left), right) if left_kind else (left, as_host(right))
     return left, right
 
 
@@ -125,7 +125,7 @@ def _cuda_in(other: Any) -> Any:
     return other if isinstance(other, torch.device) and other.type == "cuda" else None
 
 
-def _as_host(value: Any) -> Any:
+def as_host(value: Any) -> Any:
     if isinstance(value, torch.device):
         return torch.device("cpu") if value.type == "cuda" else value
     return "cpu" if isinstance(value, str) and names_cuda(value) else value

@@ -9,6 +9,7 @@ from torch import cuda, nn
 DEVICE = torch.device("cuda")
 OPTIONS = {"device": "cuda"}
 LAYER = nn.Linear(2, 2)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def checks(x):
@@ -123,10 +124,12 @@ def test_inductor_trains():
 
 def test_export_and_traces():
     model, x = Net().cuda(), torch.ones(3, 2)
-    for copy in (torch.export.export(model, (x,)).module(), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+    traced = [torch.jit.trace(model, x)] if hasattr(torch.jit, "trace") else []
+    for copy in (torch.export.export(model, (x,)).module(), *traced, torch.fx.symbolic_trace(model)):
         assert torch.equal(copy(x), model(x))
 
 
+@needs_torchscript
 def test_script_function():
     @torch.jit.script
     def function(x, name: str, device: torch.device, maybe: Optional[torch.device]):  # noqa: UP045
@@ -141,6 +144,7 @@ def test_script_function():
     assert function(torch.ones(2), "cuda", DEVICE, None).tolist() == [4, 4]
 
 
+@needs_torchscript
 def test_script_with_autocast():
     @torch.jit.script
     def function(x):
@@ -150,6 +154,7 @@ def test_script_with_autocast():
     assert function(torch.ones(1).cuda()).item() == 2
 
 
+@needs_torchscript
 def test_script_module_and_local_classes():
     @torch.jit.script
     class Pair:
@@ -162,6 +167,7 @@ def test_script_module_and_local_classes():
 
 
 @pytest.mark.parametrize("map_location", [None, "cuda", DEVICE, "cpu"], ids=repr)
+@needs_torchscript
 def test_load_an_archive_from_a_gpu(map_location):
     model, x = Net(), torch.ones(3, 2)
     saved, edited = io.BytesIO(), io.BytesIO()
