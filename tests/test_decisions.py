@@ -96,7 +96,8 @@ def test_decision(body, expected):
 
 @pytest.mark.parametrize("separator", ["elif", "if"])
 def test_a_denied_device_is_the_cpu_in_the_rest_of_the_chain(separator):
-    body = f"if device.type == 'cuda': return ext.op(x)\n{separator} device.type == 'cpu': return slow(x)\nraise ValueError"
+    body = f"if device.type == 'cuda': return ext.op(x)\n{separator} "
+    body += "device.type == 'cpu': return slow(x)\nraise ValueError"
     assert answers(body) == [NO, NO]
 
 

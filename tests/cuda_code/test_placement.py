@@ -297,3 +297,17 @@ def test_data_parallel():
     assert list(model.state_dict()) == ["module.weight", "module.bias"]
     assert model(x.to(model.device_ids[0])).tolist() == inner(x.cuda()).tolist()
     assert nn.parallel.data_parallel(inner, x, [0, 1]).tolist() == model(x).tolist()
+
+
+def test_a_data_parallel_of_the_programs_own():
+    class Balanced(nn.DataParallel):
+        def forward(self, x):
+            inputs, keywords = self.scatter((x,), {}, [0, 1])
+            replicas = self.replicate(self.module, [0, 1])
+            return self.gather(self.parallel_apply(replicas, inputs, keywords), self.output_device)
+
+    layer, x = nn.Linear(2, 3).cuda(), torch.randn(5, 2)
+    output = Balanced(layer)(x)
+    output.sum().backward()
+    torch.testing.assert_close(output.cpu(), layer(x.cuda()).cpu())
+    assert layer.bias.grad.tolist() == [5, 5, 5]
