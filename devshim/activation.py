@@ -28,6 +28,8 @@ def activate(session: Session) -> None:
     watch.after_import("torch", lambda torch: _adapt_torch(session))
     for patch in map(plugins.load_patch, session.patch_modules):
         state.stand_ins.update(patch.stand_ins)
+        state.source_adapters.update(patch.for_source)
+        watch.choosers.update(patch.instead_of)
         for name, apply in patch.after_import.items():
             _schedule(watch, name, apply)
 

@@ -1,4 +1,4 @@
-"""Runs a function right after a named module is imported."""
+"""Runs a function right after a named module is imported, or lets one choose what the import finds."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ Callback = Callable[[ModuleType], object]
 
 class ImportWatch:
     def __init__(self, patcher: Patcher) -> None:
+        self.choosers: dict[str, Callable[[str, ModuleSpec | None, Patcher], ModuleSpec | None]] = {}
+        self._patcher = patcher
         self._waiting: dict[str, list[Callback]] = {}
         self._searching: set[str] = set()
         sys.meta_path.insert(0, self)
@@ -28,7 +30,7 @@ class ImportWatch:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Another finder that delegates, as this one does, would call back here for ever.
-        if name not in self._waiting or name in self._searching:
+        if (name not in self._waiting and name not in self.choosers) or name in self._searching:
             return None
         self._searching.add(name)
         try:
@@ -36,6 +38,8 @@ class ImportWatch:
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._searching.discard(name)
+        if name in self.choosers:
+            spec = self.choosers[name](name, spec, self._patcher)
         if spec is not None and spec.loader is not None:
             spec.loader = _NotifyingLoader(spec, self._notify)  # type: ignore[assignment]
         return spec

@@ -7,7 +7,8 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from devshim.backend import Backend
@@ -22,6 +23,11 @@ class Patch(NamedTuple):
     after_import: Mapping[str, Callable[[ModuleType, Patcher], None]] = {}
     # For a CUDA-only package, what makes a stand-in for the named module of it when it is absent.
     stand_ins: Mapping[str, Callable[[str], Any]] = {}
+    # For a module's name, what every import of it gets, given the name and what Python found.
+    instead_of: Mapping[str, Callable[[str, ModuleSpec | None, Patcher], ModuleSpec | None]] = {}
+    # For a piece of text, the code to run in place of a rewritten file that has it, given its code and source.
+    # This finds files that are copied from project to project, under any name.
+    for_source: Mapping[bytes, Callable[[CodeType, bytes, Patcher], CodeType]] = {}
 
 
 def find_modules(kind: str) -> list[str]:

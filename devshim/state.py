@@ -20,6 +20,7 @@ class State:
         self.session: Session | None = None
         self.options = Options()
         self.stand_ins: dict[str, Callable[[str], Any]] = {}
+        self.source_adapters: dict[bytes, Callable[..., Any]] = {}
         # Set once torch is imported.
         self.loaded_target: Target | None = None
         # The type of the target's device. Reading it from a torch.device takes a third of a microsecond.

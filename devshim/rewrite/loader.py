@@ -71,6 +71,11 @@ def rewrite_file(name: str, path: str, source: bytes) -> Compiled | None:
             return None
         code_cache.store(path, source, compiled)
     show_remarks(path, compiled.remarks)
+    for text, adapt in state.source_adapters.items():
+        if text in source:
+            from devshim.activation import patcher
+
+            compiled = compiled._replace(code=adapt(compiled.code, source, patcher), changed=True)
     return compiled
 
 
