@@ -1,9 +1,21 @@
-"""Adds devshim.pth to the top of site-packages, and matrix.yaml to the package. pyproject.toml cannot say either."""
+"""What pyproject.toml cannot say: devshim.pth at the top of site-packages, matrix.yaml, and the native CPU kernel."""
 
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
+
+# tools/build_wheels.py sets this to a wheel's platform tag. The kernel is then required.
+WHEEL_PLATFORM = os.environ.get("DEVSHIM_WHEEL_PLATFORM")
+FOR_WINDOWS = (WHEEL_PLATFORM or sysconfig.get_platform()).startswith("win")
 
 # Unlike PYTHONPATH, a .pth file survives `python -I` and scripts that set PYTHONPATH themselves.
 # It does nothing unless `devshim run` or `devshim.patch()` has set the variable.
@@ -19,4 +31,40 @@ class BuildWithStartUpFile(build_py):
             self.copy_file("matrix.yaml", str(Path(self.build_lib, "devshim")))
 
 
-setup(cmdclass={"build_py": BuildWithStartUpFile})
+class BuildKernel(build_ext):
+    """The kernel is a plain C library, so it needs neither Python's headers nor the compiler that built Python."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + (".dll" if FOR_WINDOWS else ".so")
+
+    def build_extension(self, extension: Extension) -> None:
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.unlink(missing_ok=True)
+        compiler = shlex.split(os.environ.get("CC", ""), posix=os.name == "posix")
+        compiler = compiler or [next(filter(shutil.which, ("gcc", "clang")), "cc")]
+        # GCC for Windows does not align the stack for AVX, yet moves registers to it as if it did.
+        mingw = FOR_WINDOWS and "clang" not in compiler[0]
+        flags = ["-static", "-Wa,-muse-unaligned-vector-move"] if mingw else [] if FOR_WINDOWS else ["-fPIC"]
+        flags += ["-O3", "-std=gnu11", "-shared", "-fvisibility=hidden"]
+        try:
+            subprocess.run([*compiler, *flags, *extension.sources, "-o", output], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"the native CPU kernel was not built: {error}") from error
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", WHEEL_PLATFORM or super().get_tag()[2]
+
+
+KERNEL = Extension(
+    "devshim.kernels.devshim_cpu",
+    sorted(path.as_posix() for path in Path("devshim/kernels/csrc").glob("*.c")),
+    optional=not WHEEL_PLATFORM,
+)
+
+setup(
+    ext_modules=[KERNEL],
+    cmdclass={"build_py": BuildWithStartUpFile, "build_ext": BuildKernel, "bdist_wheel": WheelForAnyPython},
+)

@@ -18,6 +18,9 @@ NAMES = """
     torch:ops.aten._local_scalar_dense.default._schema torch.optim.optimizer:_get_capturable_supported_devices
     torch.serialization:_package_registry torch.utils._device:DeviceContext torch.utils._device:_device_constructors
     torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_leaves torch.utils._pytree:tree_map_only
+    torch._C:DispatchKey.CompositeExplicitAutograd torch._C:_dispatch_key_for_device torch:Tensor._version
+    torch:ops.aten.mm.default._op_dk torch._C:_len_torch_dispatch_stack torch._C:_are_functorch_transforms_active
+    torch._C:_get_tracing_state
 """.split()
 
 

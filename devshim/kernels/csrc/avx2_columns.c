@@ -1,0 +1,114 @@
+/* GPTQ and AWQ at one or two tokens: each weight goes from memory straight into a multiplication. */
+#include "kernel.h"
+
+#if HAS_AVX2_KERNELS
+#include "avx2.h"
+
+enum { MOST_COLUMNS_PER_TASK = 4096 };
+
+typedef struct {
+    const Rounded *x;
+    int64_t width;
+} Job;
+
+/* Adds one block's products to `parts`, two lines of words at a time. */
+AVX2 INLINE void add_gptq_block(const Rounded *x, int bits, const int16_t *values, int64_t input, Span span,
+                                int32_t *parts) {
+    int fields = 16 / bits;
+    int64_t stride = x->w->outputs * 4;
+    const uint8_t *packed = x->w->packed.data + input * bits / 32 * stride + span.first * 4;
+    for (int64_t line = 0; line < x->block * bits / 32; line += 2) {
+        const uint8_t *words = packed + line * stride;
+        __m256i pairs[2][8];
+        UNROLLED for (int r = 0; r < 2; r++)
+            UNROLLED for (int i = 0; i < fields; i++) pairs[r][i] = broadcast_pair(values + 2 * ((line + r) * fields + i));
+        for (int64_t column = 0; column < span.count; column += 16) {
+            UNROLLED for (int r = 0; r < 2; r++) prefetch(words, (r + 2) * stride + column * 4);
+            UNROLLED for (int half = 0; half < 16; half += 8) {
+                __m256i sum = load(parts + column + half);
+                UNROLLED for (int r = 0; r < 2; r++) {
+                    __m256i lanes = load(words + r * stride + (column + half) * 4);
+                    UNROLLED for (int i = 0; i < fields; i++)
+                        sum = add_products(sum, unsigned_field(lanes, bits, i), pairs[r][i]);
+                }
+                store(parts + column + half, sum);
+            }
+        }
+    }
+}
+
+/* The same for AWQ, four inputs at a time. The columns of each strip come out shuffled. */
+AVX2 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts) {
+    int64_t stride = x->w->outputs / 2;
+    const uint8_t *packed = x->w->packed.data + input * stride + span.first / 2;
+    for (int64_t line = 0; line < x->block; line += 4) {
+        __m256i front = broadcast_pair(values + line), back = broadcast_pair(values + line + 2);
+        for (int64_t column = 0; column < span.count; column += STRIP) {
+            const uint8_t *words = packed + line * stride + column / 2;
+            UNROLLED for (int r = 0; r < 4; r++) prefetch(words, (r + 8) * stride);
+            __m256i a = load(words), b = load(words + stride), c = load(words + 2 * stride), d = load(words + 3 * stride);
+            __m256i fronts[2] = {_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)};
+            __m256i backs[2] = {_mm256_unpacklo_epi16(c, d), _mm256_unpackhi_epi16(c, d)};
+            UNROLLED for (int i = 0; i < 8; i++) {
+                __m256i sum = load(parts + column + 8 * i);
+                sum = add_products(sum, unsigned_field(fronts[i / 4], 4, i % 4), front);
+                store(parts + column + 8 * i, add_products(sum, unsigned_field(backs[i / 4], 4, i % 4), back));
+            }
+        }
+    }
+    /* Vector i of each four has columns 2i and 2i + 1 of four words. Transposing puts each word together. */
+    for (int32_t *strip = parts; strip < parts + span.count; strip += STRIP) {
+        __m256i v[8];
+        UNROLLED for (int i = 0; i < 8; i++) v[i] = load(strip + 8 * i);
+        UNROLLED for (int word = 0; word < 4; word++) {
+            const __m256i *four = v + word / 2 * 4;
+            __m256i a = word % 2 ? _mm256_unpackhi_epi64(four[0], four[1]) : _mm256_unpacklo_epi64(four[0], four[1]);
+            __m256i b = word % 2 ? _mm256_unpackhi_epi64(four[2], four[3]) : _mm256_unpacklo_epi64(four[2], four[3]);
+            store(strip + 8 * word, _mm256_permute2x128_si256(a, b, 0x20));
+            store(strip + 8 * (word + 4), _mm256_permute2x128_si256(a, b, 0x31));
+        }
+    }
+}
+
+AVX2 INLINE void add_blocks(const Rounded *x, int bits, Span span, float *totals) {
+    const Weight weight = *x->w, *w = &weight; /* A copy, which the stores below cannot alias. */
+    int32_t *parts = (int32_t *)(totals + x->rows * span.count);
+    memset(totals, 0, (size_t)((x->rows + 1) * span.count) * 4);
+    for (int64_t input = 0; input < w->inputs; input += x->block)
+        for (int64_t row = 0; row < x->rows; row++) {
+            int64_t at = row + input / x->block * x->block_stride;
+            int64_t entry = input / w->group_size * w->outputs + span.first;
+            if (bits == 4 && w->layout == AWQ) add_awq_block(x, x->values + at * x->block, input, span, parts);
+            else add_gptq_block(x, bits, x->values + at * x->block, input, span, parts);
+            __m256i sum = _mm256_set1_epi32((int)(sum_lanes(_mm256_cvtepi32_ps(x->offsets[at])) / -8));
+            __m256 step = _mm256_set1_ps(x->steps[at]);
+            for (int64_t i = 0; i < span.count; i += 8) {
+                prefetch(w->scales.data, (entry + w->outputs + i) * type_size(w->scale_type));
+                prefetch(w->zeros.data, ((entry + w->outputs + i) >> 3) * bits);
+                __m256i part = _mm256_sub_epi32(load(parts + i), _mm256_mullo_epi32(load_zeros(w, bits, entry + i), sum));
+                __m256 scale = _mm256_mul_ps(load_eight(w->scales.data, w->scale_type, entry + i), step);
+                float *total = totals + row * span.count + i;
+                _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(part), scale, _mm256_loadu_ps(total)));
+                store(parts + i, _mm256_setzero_si256());
+            }
+        }
+}
+
+AVX2 static void multiply_span(void *context, int64_t index, void *totals) {
+    const Job *job = context;
+    const Rounded *x = job->x;
+    Span span = span_at(x->w->outputs, job->width, index);
+    if (x->w->bits == 2) add_blocks(x, 2, span, totals);
+    else if (x->w->bits == 4) add_blocks(x, 4, span, totals);
+    else add_blocks(x, 8, span, totals);
+    store_span(x, span, totals, span.count);
+}
+
+enum Status multiply_columns(Rounded *x) {
+    int64_t outputs = x->w->outputs, threads = x->call->threads;
+    /* Wide tasks, for long runs of memory, and the same number for each thread. */
+    int64_t tasks = threads * divide_up(outputs, threads * MOST_COLUMNS_PER_TASK);
+    Job job = {x, divide_up(outputs, tasks * STRIP) * STRIP};
+    return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, (x->rows + 1) * job.width * 4);
+}
+#endif

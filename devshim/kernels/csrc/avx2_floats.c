@@ -1,0 +1,50 @@
+/* The AVX2 parts of the float32 product, which is the one that NF4 and FP4 take. */
+#include "kernel.h"
+
+#if HAS_AVX2_KERNELS
+#include "avx2.h"
+
+/* `first`, `count` and the block size are multiples of 32. */
+AVX2 void expand_codebook_avx2(const Weight *w, int64_t first, int64_t count, float *to) {
+    /* A byte shuffle looks up 32 codes at once, so each byte of the 16 floats gets a table of its own. */
+    uint8_t bytes[4][16];
+    for (int code = 0; code < 16; code++)
+        for (int byte = 0; byte < 4; byte++) bytes[byte][code] = w->table.data[4 * code + byte];
+    __m256i tables[4];
+    for (int byte = 0; byte < 4; byte++) tables[byte] = _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)bytes[byte]));
+    /* Unpacking works within halves of a register. This deals out the bytes so that the floats end in order. */
+    const __m256i deal = _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1, /**/
+                                          2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
+    const uint8_t *packed = w->packed.data;
+    int64_t size = w->group_size, block = first / size;
+    for (int64_t at = first; at < first + count; block++) {
+        __m256 scale = _mm256_set1_ps(block_scale(w, block));
+        for (int64_t stop = smaller((block + 1) * size, first + count); at < stop; at += 32, to += 32) {
+            prefetch(packed, (at >> 1) + 1024);
+            __m256i pairs = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(packed + (at >> 1))));
+            pairs = _mm256_shuffle_epi8(pairs, deal);
+            __m256i codes = _mm256_or_si256(_mm256_srli_epi16(pairs, 4), _mm256_slli_epi16(pairs, 8));
+            codes = _mm256_and_si256(codes, _mm256_set1_epi8(15));
+            __m256i b0 = _mm256_shuffle_epi8(tables[0], codes), b1 = _mm256_shuffle_epi8(tables[1], codes);
+            __m256i b2 = _mm256_shuffle_epi8(tables[2], codes), b3 = _mm256_shuffle_epi8(tables[3], codes);
+            __m256i low[2] = {_mm256_unpacklo_epi8(b0, b1), _mm256_unpackhi_epi8(b0, b1)};
+            __m256i high[2] = {_mm256_unpacklo_epi8(b2, b3), _mm256_unpackhi_epi8(b2, b3)};
+            UNROLLED for (int i = 0; i < 2; i++) {
+                __m256 front = _mm256_castsi256_ps(_mm256_unpacklo_epi16(low[i], high[i]));
+                __m256 back = _mm256_castsi256_ps(_mm256_unpackhi_epi16(low[i], high[i]));
+                _mm256_storeu_ps(to + 16 * i, _mm256_mul_ps(front, scale));
+                _mm256_storeu_ps(to + 16 * i + 8, _mm256_mul_ps(back, scale));
+            }
+        }
+    }
+}
+
+/* `count` is a multiple of 32. */
+AVX2 float dot_avx2(const float *a, const float *b, int64_t count) {
+    __m256 sums[4] = {0};
+    for (int64_t i = 0; i < count; i += 32)
+        UNROLLED for (int j = 0; j < 4; j++)
+            sums[j] = _mm256_fmadd_ps(_mm256_loadu_ps(a + i + 8 * j), _mm256_loadu_ps(b + i + 8 * j), sums[j]);
+    return sum_lanes(_mm256_add_ps(_mm256_add_ps(sums[0], sums[1]), _mm256_add_ps(sums[2], sums[3])));
+}
+#endif

@@ -1,0 +1,82 @@
+/* The product in float32, for any layout and size. A piece of the weight is expanded into the L1 cache and used. */
+#include <stdlib.h>
+
+#include "kernel.h"
+
+/* Above MOST_TOKENS, BLAS on expanded tiles is faster. */
+enum { MOST_TOKENS = 12, PIECE = 4096, ROWS_PER_TASK = 32, ROW_PIECE = 1024, LANES = 16 };
+
+typedef struct {
+    const Weight *w;
+    const Call *call;
+    const float *x;
+} Product;
+
+typedef struct {
+    float piece[PIECE], totals[MOST_TOKENS][MOST_TILE_COLUMNS];
+} Scratch;
+
+static float dot(int64_t method, const float *a, const float *b, int64_t count) {
+#if HAS_AVX2_KERNELS
+    if (method != PORTABLE && count % 32 == 0) return dot_avx2(a, b, count);
+#endif
+    (void)method;
+    float lanes[LANES] = {0}, total = 0; /* Separate sums, which a compiler may turn into vectors. */
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) lanes[lane] += a[i + lane] * b[i + lane];
+    for (; i < count; i++) total += a[i] * b[i];
+    for (int lane = 0; lane < LANES; lane++) total += lanes[lane];
+    return total;
+}
+
+static void add_rows(const Product *job, int64_t first, int64_t count, Scratch *scratch) {
+    const Weight *w = job->w;
+    for (int64_t row = 0; row < count; row++)
+        for (int64_t input = 0; input < w->inputs; input += ROW_PIECE) {
+            Tile tile = {first + row, 1, input, smaller(ROW_PIECE, w->inputs - input)};
+            expand_tile(w, job->call->method, tile, scratch->piece, 0);
+            for (int64_t token = 0; token < job->call->tokens; token++)
+                scratch->totals[token][row] +=
+                    dot(job->call->method, scratch->piece, job->x + token * w->inputs + input, tile.inputs);
+        }
+}
+
+static void add_columns(const Product *job, int64_t first, int64_t count, Scratch *scratch) {
+    const Weight *w = job->w;
+    for (int64_t input = 0; input < w->inputs; input += PIECE / MOST_TILE_COLUMNS) {
+        Tile tile = {first, count, input, smaller(PIECE / MOST_TILE_COLUMNS, w->inputs - input)};
+        expand_tile(w, job->call->method, tile, scratch->piece, count);
+        for (int64_t token = 0; token < job->call->tokens; token++)
+            for (int64_t line = 0; line < tile.inputs; line++) {
+                float x = job->x[token * w->inputs + input + line];
+                for (int64_t i = 0; i < count; i++) scratch->totals[token][i] += x * scratch->piece[line * count + i];
+            }
+    }
+}
+
+static int64_t task_width(const Weight *w) { return is_input_major(w) ? MOST_TILE_COLUMNS : ROWS_PER_TASK; }
+
+static void multiply_part(void *context, int64_t index, void *memory) {
+    const Product *job = context;
+    const Call *call = job->call;
+    Scratch *scratch = memory;
+    int64_t first = index * task_width(job->w), count = smaller(task_width(job->w), job->w->outputs - first);
+    memset(scratch->totals, 0, (size_t)call->tokens * sizeof scratch->totals[0]);
+    (is_input_major(job->w) ? add_columns : add_rows)(job, first, count, scratch);
+    for (int64_t token = 0; token < call->tokens; token++)
+        store_floats(scratch->totals[token], count, call->out.data, call->type, token * job->w->outputs + first);
+}
+
+enum Status multiply_floats(const Weight *w, const Call *call) {
+    if (call->tokens > MOST_TOKENS) return DECLINED;
+    float *memory = malloc((size_t)(call->tokens * w->inputs + 16) * sizeof(float));
+    if (!memory) return NO_MEMORY;
+    float *x = memory + (16 - (uintptr_t)memory / sizeof(float) % 16);
+    load_floats(call->x.data, call->type, 0, call->tokens * w->inputs, x);
+    Product job = {w, call, x};
+    int64_t tasks = divide_up(w->outputs, task_width(w));
+    enum Status status = run_tasks(multiply_part, &job, tasks, call->threads, sizeof(Scratch));
+    free(memory);
+    return status;
+}
