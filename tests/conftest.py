@@ -12,7 +12,7 @@ from devshim.cli import main
 from devshim.hardware.machine import GPU_VARIABLES
 
 # Those files are CUDA programs. test_cuda_code.py runs them under `devshim run pytest`.
-collect_ignore = ["cuda_code"]
+collect_ignore = ["cuda_code", "quantized_code"]
 
 DEVSHIM = [sys.executable, "-m", "devshim"]
 ROOT = Path(__file__).parent.parent

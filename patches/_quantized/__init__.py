@@ -1,0 +1,1 @@
+"""What patches/quantized.py loads when a program meets a quantized layer."""

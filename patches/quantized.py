@@ -1,0 +1,50 @@
+"""Quantized layers that need CUDA: ChatGLM, Baichuan, bitsandbytes, GPTQ and AWQ. The work is in `_quantized`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from devshim.patcher import Patcher
+from devshim.plugins import Patch
+
+_SUPPLIED = "quant_cuda autogptq_cuda autogptq_cuda_64 autogptq_cuda_256 gptqmodel_cuda_64 gptqmodel_cuda_256 awq_ext"
+# These repack the weights. Without them, their loaders choose one of those above.
+_WITHHELD = "exllama_kernels exllamav2_kernels autogptq_marlin_cuda awq_v2_ext exl_ext exlv2_ext"
+
+
+def _later(module: str, function: str) -> Callable[..., Any]:
+    return lambda *args: getattr(importlib.import_module(f"{__package__}._quantized.{module}"), function)(*args)
+
+
+def _adapt_earlier_imports(torch: ModuleType, patcher: Patcher) -> None:
+    """`patch()` may come after ChatGLM's or Baichuan's file has run."""
+    for name in [name for name in sys.modules if "quantiz" in name]:
+        namespace = getattr(sys.modules[name], "__dict__", {})
+        if "W8A16Linear" in namespace or "dequant4" in namespace:
+            _later("chatglm", "adapt_loaded")(namespace, patcher)
+
+
+PATCH = Patch(
+    after_import={
+        "torch": _adapt_earlier_imports,
+        "cpm_kernels.kernels.base": _later("cpm_kernels", "adapt_installed"),
+        "bitsandbytes": _later("bitsandbytes", "adapt"),
+        "auto_gptq.nn_modules.qlinear.qlinear_cuda": _later("gptq", "adapt_layer"),
+        "auto_gptq.nn_modules.qlinear.qlinear_cuda_old": _later("gptq", "adapt_layer"),
+        "optimum.gptq.quantizer": _later("gptq", "adapt_optimum"),
+        "awq.modules.linear.gemm": _later("awq", "adapt_layer"),
+    },
+    stand_ins={"cpm_kernels": _later("cpm_kernels", "StandIn")},
+    instead_of={
+        **dict.fromkeys(_SUPPLIED.split(), _later("extensions", "supply")),
+        **dict.fromkeys(_WITHHELD.split(), _later("extensions", "withhold")),
+    },
+    for_source={
+        b"LazyKernelCModule": _later("cpm_kernels", "adapt_user"),
+        b"class ChatGLMForConditionalGeneration": _later("transformers_version", "check"),
+    },
+)
