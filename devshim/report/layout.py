@@ -33,7 +33,7 @@ def sections(report: Report) -> dict[str, list[Line]]:
         "Quirks": list(map(Line, report["quirks"])),
         "Dtypes": [Line(", ".join(report["dtypes"]) or "unknown")],
         "Engines": list(_engines(report["engines"])),
-        "Quantized": [Line(", ".join(report["quantized"]) or "no format has kernels of its own for this device")],
+        "Quantized": list(_quantized(report)),
         "onnxruntime": [_library(report["onnxruntime"], "providers")],
         "TensorFlow": [_library(report["tensorflow"], "gpus")] if report["tensorflow"] else [],
         "Check": [
@@ -82,6 +82,15 @@ def _engines(engines: list[dict[str, Any]]) -> Iterator[Line]:
     yield Line(", ".join(engine["name"] for engine in engines if engine["available"]) or "none")
     if absent := [f"{engine['name']} ({engine['reason']})" for engine in engines if not engine["available"]]:
         yield Line(f"not {', '.join(absent)}", MINOR)
+
+
+def _quantized(report: Report) -> Iterator[Line]:
+    if report["quantized_kernel"]:
+        yield Line(f"ChatGLM, bitsandbytes, GPTQ and AWQ, by {report['quantized_kernel']}")
+    if report["quantized"]:
+        yield Line(
+            ("with kernels of their own: " if report["quantized_kernel"] else "") + ", ".join(report["quantized"])
+        )
 
 
 def _library(library: dict[str, Any] | None, key: str) -> Line:

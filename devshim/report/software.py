@@ -15,11 +15,13 @@ from devshim.child_process import Child
 from devshim.hardware import commands, failures
 from devshim.hardware.adapters import Gpu
 from devshim.hardware.machine import Machine
+from devshim.kernels import library
 
 # Each of these owns the folder `onnxruntime`, and so overwrites the others.
 _ONNXRUNTIMES = r"onnxruntime(-(gpu|directml|rocm|migraphx|openvino|qnn|training(-cpu)?|silicon|webgpu|cann|azure))?"
 _BEST_ONNXRUNTIME = {"cuda": ("gpu",), "rocm": ("migraphx", "rocm"), "directml": ("directml",)}
 _TENSORFLOWS = r"tensorflow(-(rocm|cpu|gpu|intel|macos))?|tf-nightly(-rocm)?"
+_TRITONS = r"(pytorch-)?triton(-rocm|-windows)?"
 _PROGRAMS = {
     "torch": "from devshim.report.operators import check; result = check()",
     "onnxruntime": "import onnxruntime; result = onnxruntime.get_available_providers()",
@@ -50,6 +52,7 @@ def examine(
         problems.append(Problem(f"{name}-failed", WARNING, f"{name} does not start ({failure})", fix))
     return {
         "engines": _engines(machine, backend, bool(runtimes)),
+        "quantized_kernel": _quantized_kernel(machine, backend),
         "onnxruntime": {"packages": runtimes, "providers": results.get("onnxruntime")} if runtimes else None,
         "tensorflow": {"packages": tensorflows, "gpus": results.get("tensorflow")} if tensorflows else None,
         "check": check,
@@ -116,7 +119,7 @@ def _engines(machine: Machine, backend: str, has_onnxruntime: bool) -> list[dict
     elif backend == "cpu":
         inductor = "" if machine.ask("c++ compiler", _has_compiler) else "no C++ compiler was found"
     else:
-        inductor = "" if machine.packages.versions(r"(pytorch-)?triton(-rocm|-windows)?") else "Triton is not installed"
+        inductor = "" if machine.packages.versions(_TRITONS) else "Triton is not installed"
     lacks = {
         "Inductor": inductor,
         "onnxruntime": "" if has_onnxruntime else "not installed",
@@ -126,6 +129,19 @@ def _engines(machine: Machine, backend: str, has_onnxruntime: bool) -> list[dict
     if machine.packages.torch is None:
         lacks = dict.fromkeys(lacks, "no torch")
     return [{"name": name, "available": not reason, "reason": reason} for name, reason in lacks.items()]
+
+
+def _quantized_kernel(machine: Machine, backend: str) -> str:
+    """What runs devshim's own quantized layers."""
+    if backend == "cuda":
+        return ""
+    if backend == "cpu":
+        return (
+            machine.ask("quantized kernel", library.describe) or "the native kernel, if devshim was installed with it"
+        )
+    if backend == "rocm" and machine.packages.versions(_TRITONS):
+        return "Triton if a trial at their first use passes, or else plain torch"
+    return "plain torch"
 
 
 def _has_compiler() -> bool:
