@@ -1,0 +1,45 @@
+"""Collectives, through the host. gloo does the work, on copies."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devshim.patcher import Patcher
+from devshim.runtime import dispatcher
+
+from . import device, transfer
+from .calls import map_tensors
+
+_READ_ONLY = ("send", "barrier", "monitored_barrier_")
+
+
+def install(patcher: Patcher) -> None:
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    kernels = {name: functools.partial(run_collective, name) for name in names}
+    # DistributedDataParallel calls them from C++, so they are caught in the dispatcher.
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):
+        dispatcher.register(patcher, key, kernels)
+
+
+def run_collective(name: str, /, *args: Any) -> Any:
+    originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def to_host(tensor: Tensor) -> Tensor:
+        if not device.holds(tensor):
+            return tensor
+        host = transfer.download(tensor.detach()).clone(memory_format=torch.contiguous_format)
+        originals[id(host)] = tensor, host
+        return host
+
+    result = dispatcher.operator(name)(*map_tensors(to_host, args))
+    if name.removeprefix("c10d::") in _READ_ONLY:
+        return result
+    work = result[-1] if isinstance(result, tuple) else result
+    torch.distributed.Work.unbox(work).wait()  # type: ignore[attr-defined]
+    for tensor, host in originals.values():
+        tensor.data.copy_(host)
+    return map_tensors(lambda host: originals.get(id(host), (host,))[0], result)

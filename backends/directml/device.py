@@ -1,0 +1,43 @@
+"""What every part of this backend knows about the device."""
+
+from __future__ import annotations
+
+import threading
+
+import torch
+
+from devshim.state import state
+
+TYPE = "privateuseone"
+KEY = torch._C.DispatchKey.PrivateUse1
+CPU = torch.device("cpu")
+MOST_DIMENSIONS = 5
+FLOATS = frozenset({torch.float32, torch.float16})
+INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
+# Allocating any other type aborts the process, except float64, which loses its last 29 bits when it is copied.
+DTYPES = FLOATS | INTEGERS
+
+aten = torch.ops.aten
+
+
+def current() -> torch.device:
+    return state.target.device
+
+
+def holds(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == TYPE
+
+
+class _InsideKernel(threading.local):
+    """DirectML's kernels call other operators, and can take only its own tensors back from them."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+
+
+inside_kernel = _InsideKernel()

@@ -1,0 +1,152 @@
+"""Puts the table of repairs into torch's dispatcher, where the backward pass meets it too."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devshim.import_watch import ImportWatch
+from devshim.patcher import Patcher
+from devshim.runtime import dispatcher
+
+from . import fallback, repairs, transfer
+from .calls import NUMBERS, Call, Signature, signature
+from .device import KEY
+from .repairs.repair import MISSING, Repair
+
+_BELOW_GUARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# DirectML's kernels for these are sound, or allocation.py has replaced them.
+_UNGUARDED = frozenset(
+    """
+    alias view _unsafe_view _reshape_alias reshape as_strided_ _copy_from _copy_from_and_resize copy_ empty
+    empty_strided full ones_like _efficientzerotensor resize_ set_ view_as_complex
+    """.split()
+)
+
+
+class Kernels:
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
+        self._seen: set[str] = set()
+        dispatcher.register(patcher, "PrivateUse1", repairs.REPLACEMENTS)
+        dispatcher.register(patcher, "AutogradPrivateUse1", repairs.DIFFERENTIABLE)
+        dispatcher.register(patcher, "SparsePrivateUse1", {name: _sparse_kernel(name) for name in repairs.SPARSE})
+        self._seen.update(f"aten::{name}" for name in (*repairs.REPLACEMENTS, *repairs.DIFFERENTIABLE))
+
+    def cover_new_operators(self) -> None:
+        """Guard each kernel of DirectML's, and supply each that it lacks. Libraries add operators as they load."""
+        guards, supplied = {}, {}
+        for name in self._new_names():
+            if _has_kernel(name, "PrivateUse1") and (name.startswith("aten::") or repairs.own(_family(name))):
+                guards[name] = _lazy(_guard, name)
+            elif not any(_has_kernel(name, key) for key in ("PrivateUse1", *_COMPOSITE_KEYS)) and (
+                _has_kernel(name, "CPU") or repairs.own(_family(name))
+            ):
+                supplied[name] = _lazy(_supplied_kernel, name)
+        # A kernel for the device itself would hide DirectML's. One key higher, it stays in reach.
+        dispatcher.register(self._patcher, "BackendSelect", guards, with_keyset=True)
+        dispatcher.register(self._patcher, "PrivateUse1", supplied)
+
+    def follow_libraries(self, watch: ImportWatch) -> None:
+        watch.after_import("torchvision", lambda module: self.cover_new_operators())
+        native: Any = type(torch.ops).load_library
+
+        @self._patcher.replace(type(torch.ops), "load_library")
+        def load_library(ops: Any, path: str) -> None:
+            native(ops, path)
+            self.cover_new_operators()
+
+    def _new_names(self) -> Iterator[str]:
+        for name in torch._C._dispatch_get_all_op_names():
+            if name not in self._seen and not name.startswith(("c10d::", "prims::")):
+                self._seen.add(name)
+                if name.partition("::")[2].partition(".")[0] not in _UNGUARDED:
+                    yield name
+
+
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+def _family(name: str) -> str:
+    """ "add" for "aten::add_.Tensor"."""
+    return name.removeprefix("aten::").partition(".")[0].removesuffix("_")
+
+
+def _lazy(make: Any, name: str) -> dispatcher.Kernel:
+    # Reading 700 schemas would add to every start, and a program uses few of them.
+    made = functools.cache(lambda: make(signature(dispatcher.operator(name)), _family(name)))
+    return lambda *args, **kwargs: made()(*args, **kwargs)
+
+
+def _guard(signature: Signature, family: str) -> dispatcher.Kernel:
+    table = repairs.for_native_kernel(signature, family)
+
+    def guard(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not keys.has(KEY):
+            return _pass_on(signature, keys & _BELOW_GUARDS, args, kwargs)
+        call = Call.of(signature, args, kwargs)
+        repair = _first_needed(table, call)
+        return _deliver(call, call.natively()) if repair is None else _apply(repair, call)
+
+    return guard
+
+
+def _pass_on(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For tensors that are not on the device."""
+    operator = signature.operator
+    if not any(isinstance(args[at], NUMBERS) for at in signature.input_positions if at < len(args)):
+        return operator.redispatch(keys, *args, **kwargs)
+    key = keys.highestPriorityTypeId()
+    if signature.takes_numbers and operator.has_kernel_for_dispatch_key(key):
+        return operator._op_dk(key, *args, **kwargs)
+    return Call.of(signature, args, kwargs).run(functools.partial(operator.redispatch, keys), {}, bare_numbers=False)
+
+
+def _supplied_kernel(signature: Signature, family: str) -> dispatcher.Kernel:
+    table = repairs.for_missing_kernel(family)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(signature, args, kwargs)
+        repair = _first_needed(table, call)
+        return fallback.on_host(call, MISSING) if repair is None else _apply(repair, call)
+
+    return kernel
+
+
+def _sparse_kernel(name: str) -> dispatcher.Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(signature(dispatcher.operator(name)), args, kwargs)
+        return fallback.on_host(call, "DirectML has no sparse tensors")
+
+    return kernel
+
+
+def _first_needed(table: Sequence[Repair], call: Call) -> Repair | None:
+    for repair in table:
+        if repair.when is None or repair.when(call):
+            return repair
+    return None
+
+
+def _apply(repair: Repair, call: Call) -> Any:
+    if repair.instead is None:
+        return fallback.on_host(call, repair.fault)
+    return _deliver(call, repair.instead(call))
+
+
+def _deliver(call: Call, result: Any) -> Any:
+    """Many of DirectML's kernels return a new tensor, and leave `out=` or `self`, and so its views, as they were."""
+    if not call.outputs:
+        return result
+    values = result if isinstance(result, tuple) else (result,)
+    stored = tuple(transfer.store(out, _shaped_like(out, value)) for out, value in zip(call.outputs, values, strict=True))
+    return stored if isinstance(result, tuple) else stored[0]
+
+
+def _shaped_like(out: Tensor, value: Tensor) -> Tensor:
+    return value.reshape(out.shape) if value.shape != out.shape and value.numel() == out.numel() > 0 else value

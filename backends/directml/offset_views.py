@@ -1,0 +1,62 @@
+"""Operators on views that start part of the way into their storage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import allocation, transfer
+from .calls import Call, map_tensors, signature, tensors_in
+from .device import KEY, aten
+from .stand_ins import OffsetView, native, set_data
+
+# A view operator is run on a meta tensor, to learn the shape and the offset that it gives.
+_ANY_LENGTH = 2**48
+
+
+def view_of(root: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    if 0 in size:
+        return root.new_empty(size)  # DirectML's own would kill the process.
+    if offset:
+        return OffsetView(root, size, stride, offset)
+    return aten.as_strided.default._op_dk(KEY, root, size, stride)  # type: ignore[no-any-return]
+
+
+def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Every operator that is given an OffsetView."""
+    if operator is aten.copy_.default:
+        return transfer.copy_(*args)
+    if operator in allocation.REINTERPRETING:
+        return allocation.REINTERPRETING[operator](*args)
+    if operator.is_view and operator is not aten._neg_view.default:
+        return _view(operator, args, kwargs)
+    if torch.Tag.inplace_view in operator.tags and isinstance(args[0], OffsetView):
+        changed = _view(operator, args, kwargs)
+        set_data(args[0], OffsetView(args[0].root, changed.shape, changed.stride(), changed.storage_offset()))
+        return args[0]
+    return _compute(Call.of(signature(operator), args, kwargs))
+
+
+def _view(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    view, *rest = args
+    outline = torch.empty(_ANY_LENGTH, dtype=view.dtype, device="meta")
+    outline = outline.as_strided(view.shape, view.stride(), view.storage_offset())
+    return map_tensors(
+        lambda part: view_of(view.root, part.shape, part.stride(), int(part.storage_offset())),
+        operator(outline, *rest, **kwargs),
+    )
+
+
+def _compute(call: Call) -> Any:
+    written = tensors_in([call.arguments[name] for name in call.signature.written])
+    copies = {id(view): view.clone() for view in written if isinstance(view, OffsetView)}
+
+    def real(tensor: Tensor) -> Tensor:
+        return copies[id(tensor)] if id(tensor) in copies else native(tensor)
+
+    result = call.again(**{name: map_tensors(real, call.arguments[name]) for name in call.signature.tensors})
+    views = {id(copies[id(view)]): transfer.store(view, copies[id(view)]) for view in written if id(view) in copies}
+    return map_tensors(lambda tensor: views.get(id(tensor), tensor), result)

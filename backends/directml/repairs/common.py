@@ -1,0 +1,246 @@
+"""Faults that nearly all of DirectML's kernels share."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import device, fallback, transfer
+from ..allocation import stored_dtype
+from ..calls import Call, Signature, map_tensors
+from ..device import FLOATS, INTEGERS
+from . import many_dimensions
+from .repair import Repair
+
+_COMPARISONS = frozenset("eq ne lt le gt ge isnan isinf".split())
+_LOGICAL = frozenset("logical_and logical_or logical_xor logical_not".split())
+_NOT_OPERANDS = frozenset({"condition", "mask", "alpha", "value"})
+_POSITIONS = frozenset({"index", "indices", "mask", "condition", "target"})
+# Their own rows see to it.
+_TAKE_MANY_DIMENSIONS = ("index", "_index_put_impl", "constant_pad_nd")
+_TAKE_EMPTY_TENSORS = ("cat", "native_batch_norm_backward")
+_POINTWISE = frozenset("floor_divide rsub".split())
+
+_MOVING = """
+    _local_scalar_dense cat where fill zero equal index index_select gather embedding masked_fill flip repeat tril triu
+    constant_pad_nd _index_put_impl scatter masked_select nonzero random randperm bernoulli arange
+"""
+_COMPARING = "eq ne lt le gt ge logical_and logical_or logical_xor logical_not all any isnan isinf"
+_BITWISE = "bitwise_and bitwise_or bitwise_xor bitwise_not"
+_ARITHMETIC = "add sub rsub mul neg abs sign maximum minimum sum cumsum max min amax argmax argmin"
+# The kernels that are exact for a type of integer. The rest go through float32 or 32 bits, or refuse.
+_EXACT = {
+    torch.bool: frozenset(f"{_MOVING} {_COMPARING} {_BITWISE}".split()),
+    **dict.fromkeys(INTEGERS - {torch.bool}, frozenset(f"{_MOVING} {_COMPARING} {_BITWISE} {_ARITHMETIC}".split())),
+}
+# In float16 these lose nothing, or sum in float32 themselves.
+_SOUND_IN_FLOAT16 = frozenset(
+    f"""
+    {_MOVING} {_COMPARING} add sub mul div neg abs relu maximum minimum max min amax argmax argmin sort topk
+    mm bmm addmm baddbmm convolution_overrideable convolution_backward_overrideable uniform normal exponential
+    threshold_backward max_pool2d_with_indices upsample_nearest2d
+    """.split()
+)
+
+
+def first(signature: Signature, family: str) -> list[Repair]:
+    """The rows that come before an operator's own, which can then count on tensors that DirectML can take."""
+    rows = [_WRITES_TO_HOST, _HOST_INPUT]
+    if "dtype" in signature.positional + signature.keywords:
+        rows += [_BFLOAT16, _LACKING_DTYPE]
+    if family not in _TAKE_EMPTY_TENSORS:
+        rows.append(_EMPTY)
+    if signature.outs:
+        rows.append(_POINTWISE_OUT if is_pointwise(signature) else _UNSIZED_OUT)
+    if family not in _TAKE_MANY_DIMENSIONS:
+        rows.append(many_dimensions.repair_for(family, is_pointwise(signature)))
+    if is_pointwise(signature):
+        rows.append(_MIXED_TYPES)
+    if signature.results:
+        rows.append(_INT64_VIEW)
+    return rows
+
+
+def last(signature: Signature, family: str) -> list[Repair]:
+    inexact = {dtype for dtype in INTEGERS if family not in _EXACT[dtype]}
+    rows = [Repair("", "its integer kernel is missing or inexact", lambda c: not inexact.isdisjoint(_value_types(c)))]
+    if signature.scalars:
+        rows.append(_LARGE_SCALAR)
+    rows.append(_FLOAT16_SCALAR if family in _SOUND_IN_FLOAT16 else _FLOAT16)
+    return rows
+
+
+@functools.cache
+def is_pointwise(signature: Signature) -> bool:
+    name = signature.name.removesuffix("_")
+    return name in _POINTWISE or (torch.Tag.pointwise in signature.operator.tags and name != "masked_fill")
+
+
+def _value_types(call: Call) -> list[torch.dtype]:
+    """The types of what is computed on, as against indices and masks."""
+    values = [call.arguments[name] for name in call.signature.inputs if name not in _POSITIONS]
+    return [value.dtype for value in values if isinstance(value, Tensor)] or [out.dtype for out in call.outputs[:1]]
+
+
+def _upload_inputs(call: Call) -> Any:
+    def upload(tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:
+            return tensor
+        # Beside a tensor with dimensions, a number's own precision does not count.
+        narrows = tensor.dtype is torch.float64 and tensor.dim() == 0
+        return transfer.upload(tensor.float() if narrows else tensor)
+
+    return call.again(**{name: map_tensors(upload, call.arguments[name]) for name in call.signature.inputs})
+
+
+def _broadcast_shape(call: Call) -> torch.Size:
+    return functools.reduce(torch._C._infer_size, [tensor.shape for tensor in call.inputs])
+
+
+def _resize_pointwise_out(call: Call) -> Any:
+    call.outputs[0].resize_(_broadcast_shape(call))
+    return call.again()
+
+
+def _resize_outs(call: Call) -> Any:
+    on_meta = {
+        name: map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), call.arguments[name])
+        for name in call.signature.tensors
+    }
+    try:
+        call.again(**on_meta)
+    except NotImplementedError:
+        return fallback.on_host(call, "the size of out= depends on the values")
+    for name in call.signature.outs:
+        call.arguments[name].resize_(on_meta[name].shape)
+    return call.again() if call.outputs[0].numel() else call.outputs[0]
+
+
+def _operands(call: Call) -> dict[str, Any]:
+    names = call.signature.inputs + call.signature.scalars
+    return {name: value for name in names if name not in _NOT_OPERANDS and (value := call.arguments[name]) is not None}
+
+
+def _pointwise_types(call: Call) -> tuple[torch.dtype, torch.dtype]:
+    """The type to compute in, and the type of the result."""
+    name = call.signature.name.removesuffix("_")
+    if name in _LOGICAL:
+        return torch.bool, torch.bool
+    head, *rest = _operands(call).values()
+    dtype = functools.reduce(torch.promote_types, [torch.result_type(head, other) for other in rest or [head]])
+    if name in _COMPARISONS:
+        return dtype, torch.bool
+    if dtype in INTEGERS and call.outputs and call.outputs[0].dtype in FLOATS:
+        dtype = call.outputs[0].dtype  # As in `sin` or `/` of integers.
+    dtype = stored_dtype(dtype)
+    return dtype, dtype
+
+
+def _has_mixed_types(call: Call) -> bool:
+    if all(tensor.dtype is torch.float32 for tensor in call.inputs + call.outputs) and call.signature.takes_numbers:
+        return False
+    dtype, result = _pointwise_types(call)
+    for name, value in _operands(call).items():
+        if value.dtype is not dtype if isinstance(value, Tensor) else _needs_tensor(call, name, dtype):
+            return True
+    return any(out.dtype is not result for out in call.outputs)
+
+
+def _needs_tensor(call: Call, name: str, dtype: torch.dtype) -> bool:
+    """Beside a Python number, DirectML computes on integers in 32 bits."""
+    return name in call.signature.inputs and (dtype not in FLOATS or name == "self" or not call.signature.takes_numbers)
+
+
+def _promote(call: Call) -> Any:
+    dtype, result = _pointwise_types(call)
+    changes = {}
+    for name, value in _operands(call).items():
+        if isinstance(value, Tensor):
+            changes[name] = value.to(dtype)
+        elif _needs_tensor(call, name, dtype):
+            changes[name] = transfer.upload(torch.tensor(value, device=device.CPU, dtype=_widest(value)).to(dtype))
+    for name in call.signature.outs:
+        if call.arguments[name].dtype is not result:
+            changes[name] = torch.empty_like(call.arguments[name], dtype=result)
+    return call.again(**changes)
+
+
+def _widest(number: Any) -> torch.dtype | None:
+    return torch.float64 if isinstance(number, float) else None
+
+
+def _through_a_copy(call: Call) -> Any:
+    copy = torch.empty_like if call.signature.outs else torch.clone
+    return call.again(**{name: copy(call.arguments[name]) for name in call.signature.results})
+
+
+def in_float32(call: Call) -> Any:
+    wide: dict[int, Tensor] = {}
+
+    def widen(tensor: Tensor) -> Tensor:
+        return wide.setdefault(id(tensor), tensor.float()) if tensor.dtype is torch.float16 else tensor
+
+    changes = {name: map_tensors(widen, call.arguments[name]) for name in call.signature.tensors}
+    if call.get("dtype") is torch.float16:
+        changes["dtype"] = torch.float32
+    if call.get("input_dtype") is torch.float16:
+        changes["input_dtype"] = torch.float32
+    if call.get("half_to_float"):
+        changes["half_to_float"] = False
+    result = call.again(**changes)
+    for name in call.signature.written:
+        if name not in call.signature.results and call.arguments[name] is not None:
+            transfer.store(call.arguments[name], changes[name])
+    if call.outputs or call.inputs[0].dtype is not torch.float16:
+        return result
+    # With float32 weights, a layer's statistics and the gradients of those weights stay in float32.
+    if isinstance(result, tuple) and any(tensor.dtype is torch.float32 for tensor in call.inputs):
+        return (map_tensors(Tensor.half, result[0]), *result[1:])
+    return map_tensors(lambda tensor: tensor.half() if tensor.dtype is torch.float32 else tensor, result)
+
+
+def _numbers(call: Call) -> list[Any]:
+    values = [call.arguments[name] for name in call.signature.inputs + call.signature.scalars]
+    return [value for value in values if isinstance(value, int | float)]
+
+
+def _has_float16(call: Call) -> bool:
+    return any(tensor.dtype is torch.float16 for tensor in call.inputs + call.outputs)
+
+
+def _scales_float16(call: Call) -> bool:
+    scales = call.signature.name.removesuffix("_") in ("add", "sub", "mul", "div", "arange")
+    return scales and _has_float16(call) and (not call.inputs or any(number != 1 for number in _numbers(call)))
+
+
+_WRITES_TO_HOST = Repair("", "it writes to a tensor on the CPU", lambda c: any(out.is_cpu for out in c.outputs))
+_HOST_INPUT = Repair(
+    "", "a CPU scalar or index is refused", lambda c: any(tensor.is_cpu for tensor in c.inputs), _upload_inputs
+)
+_BFLOAT16 = Repair(
+    "", "bfloat16 aborts", lambda c: c.dtype is torch.bfloat16, lambda c: c.again(dtype=stored_dtype(c.dtype))
+)
+_LACKING_DTYPE = Repair("", "DirectML lacks the dtype", lambda c: c.dtype is not None and c.dtype not in device.DTYPES)
+_EMPTY = Repair("", "empty tensors raise or crash", lambda c: not all(tensor.numel() for tensor in c.inputs))
+_POINTWISE_OUT = Repair(
+    "", "out= is not resized", lambda c: c.outputs[0].shape != _broadcast_shape(c), _resize_pointwise_out
+)
+_UNSIZED_OUT = Repair("", "out= is not resized", lambda c: not c.outputs[0].numel(), _resize_outs)
+_MIXED_TYPES = Repair("", "types are not promoted: float * bool is bool", _has_mixed_types, _promote)
+_INT64_VIEW = Repair(
+    "",
+    "writing to an int64 view cuts it to 32 bits",
+    lambda c: any(out.dtype is torch.int64 and not out.is_contiguous() for out in c.outputs),
+    _through_a_copy,
+    wine_only=True,
+)
+_LARGE_SCALAR = Repair(
+    "",
+    "a large integer is rounded to float32",
+    lambda c: any(abs(n) > 2**24 for n in _numbers(c)) and not INTEGERS.isdisjoint(_value_types(c)),
+)
+_FLOAT16 = Repair("", "float16 is summed in float16", _has_float16, in_float32)
+_FLOAT16_SCALAR = Repair("", "a number is rounded to float16 first", _scales_float16, in_float32)

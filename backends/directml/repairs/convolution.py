@@ -1,0 +1,99 @@
+"""Convolutions. DirectML has only 2-D ones, and torch reduces 1-D ones to those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .repair import Repair, per_dimension
+
+Sizes = Sequence[int]
+
+
+def _depth_as_channels(volumes: Tensor, taps: int, stride: int, dilation: int) -> Tensor:
+    """[N, C, D, H, W] as [N * depth, C * taps, H, W]: each output plane's input planes, side by side."""
+    depth = (volumes.size(2) - dilation * (taps - 1) - 1) // stride + 1
+    if depth < 1:
+        raise RuntimeError("Kernel size can't be greater than actual input size")
+    planes = [volumes[:, :, tap * dilation :: stride][:, :, :depth].transpose(1, 2) for tap in range(taps)]
+    return torch.stack(planes, dim=3).flatten(0, 1).flatten(1, 2)
+
+
+def _as_volumes(planes: Tensor, count: int) -> Tensor:
+    return planes.unflatten(0, (count, -1)).transpose(1, 2).contiguous()
+
+
+def _pad_depth(volumes: Tensor, before: int, after: int) -> Tensor:
+    return functional.pad(volumes, (0, 0, 0, 0, before, after)) if before or after else volumes
+
+
+def _convolve_volumes(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    stride, padding, dilation, output_padding = (per_dimension(sizes, 3) for sizes in (stride, padding, dilation, output_padding))
+    taps = weight.size(2)
+    if transposed:
+        # Along the depth this is an ordinary convolution, with the taps reversed, of the input spread out by zeros.
+        spread = functional.pad(input.unsqueeze(3), (0, 0, 0, 0, 0, stride[0] - 1)).flatten(2, 3)
+        reach = dilation[0] * (taps - 1) - padding[0]
+        padded = _pad_depth(spread, reach, reach + output_padding[0] - (stride[0] - 1))
+        planes, kernel = _depth_as_channels(padded, taps, 1, dilation[0]), weight.flip(2).transpose(1, 2).flatten(0, 1)
+    else:
+        planes = _depth_as_channels(_pad_depth(input, padding[0], padding[0]), taps, stride[0], dilation[0])
+        kernel = weight.flatten(1, 2)
+    result = torch.convolution(
+        planes, kernel, bias, stride[1:], padding[1:], dilation[1:], transposed, output_padding[1:], groups
+    )
+    return _as_volumes(result, len(input))
+
+
+def _transposed_with_output_padding(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    """DirectML leaves the output padding blank, though part of it lies under the kernel. Crop the full result."""
+    count = weight.dim() - 2
+    whole = torch.convolution(input, weight, None, stride, [0] * count, dilation, True, [0] * count, groups)
+    edges = zip(per_dimension(padding, count)[::-1], per_dimension(output_padding, count)[::-1], strict=True)
+    result = functional.pad(whole, [width for cut, extra in edges for width in (-cut, extra - cut)])
+    return result if bias is None else result + bias.view(-1, *[1] * count)
+
+
+def _convolution(input: Tensor, weight: Tensor, *settings: Any) -> Any:
+    if weight.dim() == 5 and input.numel():
+        return _convolve_volumes(input, weight, *settings)
+    *_, transposed, output_padding, _ = settings
+    if transposed and any(output_padding):
+        return _transposed_with_output_padding(input, weight, *settings)
+    return torch.ops.aten.convolution.default._op_dk(torch._C.DispatchKey.Autograd, input, weight, *settings)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {"convolution": _convolution}
+
+REPAIRS = [
+    Repair(
+        "convolution_overrideable",
+        "a grouped transposed convolution needs a bias",
+        lambda c: c.transposed and c.groups > 1 and c.bias is None,
+        lambda c: c.again(bias=c.weight.new_zeros(c.weight.size(1) * c.groups)),
+    ),
+]

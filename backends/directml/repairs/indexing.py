@@ -1,0 +1,98 @@
+"""Operators that read or write by index or by mask."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import transfer
+from ..calls import Call
+from .repair import Repair, from_front
+
+
+def _masked_fill(call: Call) -> Tensor:
+    value = call.value.to(call.self.dtype) if isinstance(call.value, Tensor) else call.self.new_full((), call.value)
+    return torch.where(call.mask.expand(call.self.shape), value, call.self)
+
+
+def _broadcast_mask(call: Call) -> Tensor:
+    values, mask = torch.broadcast_tensors(call.self, call.mask)  # type: ignore[no-untyped-call]
+    return call.again(self=values.contiguous(), mask=mask.contiguous())  # type: ignore[no-any-return]
+
+
+def _reached_shape(call: Call) -> list[int]:
+    """The part of `self` that a gather or a scatter can reach."""
+    return [call.self.size(dim) if dim == call.dim else length for dim, length in enumerate(call.index.shape)]
+
+
+def _corner(tensor: Tensor, shape: list[int]) -> Tensor:
+    return tensor[tuple(slice(length) for length in shape)]
+
+
+def _scatter_in_corner(call: Call) -> Tensor:
+    result: Tensor = call.self.clone()
+    part = _corner(result, _reached_shape(call))
+    source = {} if call.get("src") is None else {"src": _corner(call.src, call.index.shape).contiguous()}
+    part.copy_(call.again(self=part.contiguous(), out=part.new_empty(part.shape), **source))
+    return result
+
+
+def _has_smaller_index(call: Call) -> bool:
+    if call.index.dim() != call.self.dim():
+        return False
+    return _reached_shape(call) != list(call.self.shape) or (
+        call.get("src") is not None and call.src.shape != call.index.shape
+    )
+
+
+def _add_once(call: Call) -> Tensor:
+    source = _corner(call.src, call.index.shape)
+    return torch.scatter(call.self, call.dim, call.index, call.self.gather(call.dim, call.index) + source)
+
+
+def _is_out_of_range(call: Call) -> bool:
+    if call.signature.name == "embedding":
+        return not _lies_within(transfer.download(call.indices), len(call.weight))
+    if "target" in call.arguments:
+        target = transfer.download(call.target)
+        return not _lies_within(target[target != call.ignore_index], call.self.size(min(1, call.self.dim() - 1)))
+    return not _lies_within(transfer.download(call.index), call.self.size(call.dim))
+
+
+def _lies_within(indices: Tensor, length: int) -> bool:
+    return bool(((indices >= 0) & (indices < length)).all())
+
+
+REPAIRS = [
+    Repair("masked_fill", "more than 4 dimensions are refused", lambda c: c.self.dim() > 4, _masked_fill),
+    Repair("masked_select", "it does not broadcast", lambda c: c.self.shape != c.mask.shape, _broadcast_mask),
+    Repair("nonzero", "the columns are not contiguous", None, lambda c: c.natively().T.contiguous().T),
+    Repair("_unique2", "counts and the inverse are refused", lambda c: c.return_inverse or c.return_counts),
+    Repair(
+        "scatter scatter_add gather index_select masked_select",
+        "0-d tensors raise or crash",
+        lambda c: not all(tensor.dim() for tensor in c.inputs),
+    ),
+    Repair(
+        "scatter scatter_add gather index_select",
+        "a negative dimension is refused",
+        lambda c: c.dim < 0,
+        lambda c: c.again(dim=from_front(c.dim, c.self)),
+    ),
+    # The CPU then raises torch's own error.
+    Repair(
+        "embedding index_select gather scatter scatter_add nll_loss_forward nll_loss2d_forward",
+        "an index out of range is not noticed",
+        _is_out_of_range,
+    ),
+    Repair("scatter_add", "it does not add to what is there", lambda c: c.index.size(c.dim) == 1, _add_once),
+    Repair("scatter_add", "repeated indices do not accumulate", wine_only=True),
+    Repair("scatter", "repeated indices do not accumulate", lambda c: c.get("reduce"), wine_only=True),
+    Repair("scatter", "an index smaller than the tensor is refused", _has_smaller_index, _scatter_in_corner),
+    Repair(
+        "gather",
+        "an index smaller than the tensor is refused",
+        _has_smaller_index,
+        lambda c: c.again(self=_corner(c.self, _reached_shape(c)).contiguous()),
+    ),
+]

@@ -1,0 +1,30 @@
+"""Matrix products that DirectML lacks, in terms of those that it has."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..calls import Call
+from .repair import MISSING, Repair, floats
+
+
+def _addmv(call: Call) -> Tensor:
+    return _scaled_sum(call, torch.mm(call.mat, call.vec[:, None])[:, 0])
+
+
+def _addbmm(call: Call) -> Tensor:
+    return _scaled_sum(call, torch.bmm(call.batch1, call.batch2).sum(0))
+
+
+def _scaled_sum(call: Call, product: Tensor) -> Tensor:
+    product = product if call.alpha == 1 else product * call.alpha
+    # With beta=0, even a NaN in the input is ignored.
+    return torch.add(product, call.self, alpha=call.beta) if call.beta else product
+
+
+REPAIRS = [
+    Repair("addmv", MISSING, floats, _addmv),
+    Repair("addbmm", MISSING, floats, _addbmm),
+    Repair("vdot", MISSING, floats, lambda c: torch.dot(c.self, c.other)),
+]

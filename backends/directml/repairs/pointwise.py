@@ -1,0 +1,125 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..calls import Call
+from .repair import MISSING, Repair, floats, numbers
+
+
+def _lerp(call: Call) -> Tensor:
+    start, end, weight = call.self, call.end, call.weight
+    step = end - start
+    # As in torch, each end is reached exactly.
+    if isinstance(weight, Tensor):
+        return torch.where(weight.abs() < 0.5, start + weight * step, end - step * (1 - weight))
+    return torch.add(start, step, alpha=weight) if abs(weight) < 0.5 else torch.add(end, step, alpha=weight - 1)
+
+
+def _silu_backward(call: Call) -> Tensor:
+    gate = torch.sigmoid(call.self)
+    gradient: Tensor = call.grad_output * gate * (1 + call.self * (1 - gate))
+    return gradient
+
+
+def _elu(call: Call) -> Tensor:
+    negative = torch.expm1(call.self * call.input_scale) * (call.alpha * call.scale)
+    return torch.where(call.self > 0, call.self * call.scale, negative)
+
+
+def _elu_backward(call: Call) -> Tensor:
+    x, factor = call.self_or_result, call.alpha * call.scale
+    slope = (x + factor if call.is_result else torch.exp(x * call.input_scale) * factor) * call.input_scale
+    return torch.where(x <= 0, slope, call.scale) * call.grad_output  # type: ignore[no-any-return]
+
+
+def _nan_to_num(call: Call) -> Tensor:
+    x, limits = call.self, torch.finfo(call.self.dtype)
+    x = torch.where(x == math.inf, limits.max if call.posinf is None else call.posinf, x)
+    x = torch.where(call.self == -math.inf, limits.min if call.neginf is None else call.neginf, x)
+    return torch.where(call.self.isnan(), call.nan or 0.0, x)
+
+
+def _rsub(call: Call) -> Tensor:
+    return torch.neg(call.self * call.alpha) + call.other  # type: ignore[no-any-return]
+
+
+def _clamp(call: Call) -> Tensor:
+    x: Tensor = call.self
+    least, most = call.arguments.get("min", call.get("min_val")), call.arguments.get("max", call.get("max_val"))
+    x = x if least is None else torch.where(x < least, least, x)
+    return x if most is None else torch.where(x > most, most, x)
+
+
+def _extreme(call: Call) -> Tensor:
+    keeps = call.self >= call.other if call.signature.name == "maximum" else call.self <= call.other
+    return torch.where(keeps | call.self.isnan(), call.self, call.other)
+
+
+def _small_power(call: Call) -> Tensor:
+    return functools.reduce(torch.mul, [call.self] * int(call.exponent))
+
+
+def _near_zero(second: float, third: float) -> Callable[[Call], Tensor]:
+    """Three terms of a function's series, where DirectML's `exp(x) - 1` or `log(1 + x)` has lost most digits."""
+
+    def compute(call: Call) -> Tensor:
+        x = call.self.float()
+        series = x + x * x * (x * third + second)
+        return torch.where(x.abs() < 0.02, series, call.natively(self=x, out=torch.empty_like(x)))
+
+    return compute
+
+
+def _softplus(call: Call) -> Tensor:
+    scaled = call.self.float() * call.beta
+    return torch.where(scaled > call.threshold, call.self, scaled.exp().log1p() / call.beta)
+
+
+def _softplus_backward(call: Call) -> Tensor:
+    scaled = call.self * call.beta
+    return torch.where(scaled > call.threshold, call.grad_output, call.grad_output * scaled.sigmoid())
+
+
+def _prelu_backward(call: Call) -> tuple[Tensor, Tensor]:
+    positive, gradient = call.self > 0, call.grad_output
+    return torch.where(positive, gradient, gradient * call.weight), torch.where(positive, 0, gradient * call.self)
+
+
+def _unscale_gradients(call: Call) -> tuple[Tensor, ...]:
+    for gradient in call.self:
+        call.found_inf.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.mul_(call.inv_scale)
+    return tuple(call.self)
+
+
+REPAIRS = [
+    Repair("rsub", "its number cannot pass through another repair", None, _rsub),
+    Repair("relu", "NaN becomes 0", floats, lambda c: torch.where(c.self <= 0, 0, c.self)),
+    Repair("clamp clamp_min clamp_max hardtanh", "NaN and infinity become finite", numbers, _clamp),
+    Repair("maximum minimum", "NaN is dropped", floats, _extreme),
+    Repair(
+        "pow",
+        "a square or a cube is inexact",
+        lambda c: not isinstance(c.exponent, Tensor) and c.exponent in (2, 3),
+        _small_power,
+        wine_only=True,
+    ),
+    Repair("expm1", "small values lose most digits", floats, _near_zero(1 / 2, 1 / 6), wine_only=True),
+    Repair("log1p", "small values lose most digits", floats, _near_zero(-1 / 2, 1 / 3), wine_only=True),
+    Repair("softplus", "the threshold is ignored", floats, _softplus),
+    Repair("softplus_backward", "the threshold is ignored", floats, _softplus_backward),
+    Repair("_prelu_kernel_backward", "it gives wrong gradients", floats, _prelu_backward),
+    Repair("_amp_foreach_non_finite_check_and_unscale", MISSING, floats, _unscale_gradients),
+    Repair("lerp", MISSING, floats, _lerp),
+    Repair("silu_backward", MISSING, floats, _silu_backward),
+    Repair("elu", MISSING, floats, _elu),
+    Repair("elu_backward", MISSING, floats, _elu_backward),
+    Repair("nan_to_num", MISSING, floats, _nan_to_num),
+]

@@ -1,0 +1,84 @@
+"""Sums, norms, variances, extremes and sorting."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..calls import Call
+from .repair import MISSING, Repair, floats, numbers
+
+
+def _dims(call: Call) -> list[int]:
+    return list(call.dim or range(call.self.dim()))
+
+
+def _norm(call: Call) -> Tensor:
+    order = call.ord if "ord" in call.arguments else 2 if call.p is None else call.p
+    x: Tensor = call.self.to(call.get("dtype") or call.self.dtype).float()
+    dims, keepdim = _dims(call), call.keepdim
+    if order == 2:
+        return (x * x).sum(dims, keepdim).sqrt()
+    if order == 0:
+        return (x != 0).float().sum(dims, keepdim)
+    if math.isinf(order):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dims, keepdim)
+    return x.abs().sum(dims, keepdim) if order == 1 else x.abs().pow(order).sum(dims, keepdim).pow(1 / order)
+
+
+def _variance(call: Call) -> Any:
+    """var, std, var_mean and std_mean."""
+    x, dims, name = call.self.float(), _dims(call), call.signature.name
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    freedom = x.numel() // mean.numel() - (1 if call.correction is None else call.correction)
+    spread = (centred * centred).sum(dims, call.keepdim) * (1 / freedom if freedom > 0 else math.inf)
+    spread = (spread.sqrt() if name.startswith("std") else spread).to(call.self.dtype)
+    return (spread, mean.view(spread.shape).to(call.self.dtype)) if name.endswith("mean") else spread
+
+
+def _any(call: Call) -> Tensor:
+    """any and all."""
+    dims = [] if call.get("dim") is None else call.dim
+    wanted = call.self != 0 if call.signature.name == "any" else call.self == 0
+    count = wanted.float().sum(dims, bool(call.get("keepdim")))
+    return count > 0 if call.signature.name == "any" else count == 0  # type: ignore[no-any-return]
+
+
+def _extreme_values(call: Call) -> Tensor:
+    """amax, and max and min of a whole tensor."""
+    has_nan = call.self.isnan().float().sum(call.get("dim") or [], bool(call.get("keepdim"))) > 0
+    return torch.where(has_nan, math.nan, call.natively().reshape(has_nan.shape))
+
+
+def _position_of_extreme(call: Call) -> Tensor:
+    beyond = math.inf if call.signature.name == "argmax" else -math.inf
+    # NaN must beat infinity too.
+    limit = torch.finfo(call.self.dtype).max
+    has_nan = call.self.isnan().float().sum([] if call.dim is None else call.dim, keepdim=True) > 0
+    ranked = torch.where(has_nan, torch.where(call.self.isnan(), beyond, math.copysign(limit, -beyond)), call.self)
+    return call.natively(self=ranked)  # type: ignore[no-any-return]
+
+
+def _extreme_and_position(call: Call) -> tuple[Tensor, Tensor]:
+    position = getattr(torch, f"arg{call.signature.name}")(call.self, call.dim, keepdim=True)
+    value = call.self.gather(call.dim, position)
+    return (value, position) if call.keepdim else (value.squeeze(call.dim), position.squeeze(call.dim))
+
+
+REPAIRS = [
+    Repair("sum", "it works on the CPU", lambda c: c.self.dtype is torch.bool, lambda c: c.again(self=c.self.int())),
+    Repair("any all", "it works on the CPU", lambda c: c.get("dim") != [], _any),
+    Repair("max min sort topk cumsum prod", "0-d tensors raise or crash", lambda c: not c.self.dim() and "dim" in c.arguments),
+    Repair("max min", "it returns freed memory", lambda c: numbers(c) and "dim" in c.arguments, _extreme_and_position),
+    Repair("max min amax", "NaN is dropped", floats, _extreme_values),
+    Repair("argmax argmin", "NaN is dropped", floats, _position_of_extreme),
+    Repair("linalg_vector_norm norm", "it overwrites its input, or gives the wrong shape or values", floats, _norm),
+    Repair("var std_mean", "the default correction is taken for 0", floats, _variance),
+    Repair("std var_mean", MISSING, floats, _variance),
+    Repair("amin", MISSING, floats, lambda c: -torch.amax(-c.self, c.dim, c.keepdim)),
+    Repair("_cdist_forward", "it reshapes its inputs, and gives the wrong shape"),
+]

@@ -1,0 +1,55 @@
+"""A row of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..calls import Call
+from ..device import FLOATS
+
+
+MISSING = "DirectML has no kernel for it"
+
+
+class Repair(NamedTuple):
+    # Names without overloads: "add" stands for add.out, add_.Tensor and the rest.
+    operators: str
+    # What DirectML does wrong. `--profile` shows it as the reason for running on the CPU.
+    fault: str
+    # Which calls need the repair. None means all of them.
+    when: Callable[[Call], Any] | None = None
+    # Computes the result on the device; it is then copied to any `out=`. None means that the CPU does the work.
+    instead: Callable[[Call], Any] | None = None
+    # The fault may lie in Wine's shader translation, as nothing shows that it happens on Windows.
+    wine_only: bool = False
+
+
+def floats(call: Call) -> bool:
+    """Whether every input is a floating-point tensor on the device, with something in it."""
+    return all(tensor.dtype in FLOATS and tensor.numel() and not tensor.is_cpu for tensor in call.inputs)
+
+
+def numbers(call: Call) -> bool:
+    """The same, with integers allowed."""
+    return all(tensor.dtype is not torch.bool and tensor.numel() and not tensor.is_cpu for tensor in call.inputs)
+
+
+def from_front(dim: int, tensor: Tensor) -> int:
+    count = max(1, tensor.dim())
+    if not -count <= dim < count:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})")
+    return dim % count
+
+
+def per_dimension(sizes: Sequence[int], count: int) -> list[int]:
+    """For a stride or a padding, where one number may stand for all."""
+    return list(sizes) * count if len(sizes) == 1 else list(sizes)
+
+
+def as_batch(call: Call) -> Any:
+    """Call the operator on a batch of one."""
+    return call.again(**{name: call.arguments[name][None] for name in call.signature.tensors})[0]

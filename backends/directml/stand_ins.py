@@ -1,0 +1,124 @@
+"""Two kinds of tensor that DirectML cannot hold. To the program and to autograd, both are on the device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import device
+from .device import KEY, aten
+
+set_data = vars(torch._C.TensorBase)["data"].__set__
+_native_view = aten.as_strided.default._op_dk
+
+
+class StandIn(Tensor):
+    """It has a shape but no memory of its own, and should otherwise pass for a plain tensor."""
+
+    def __init__(self, *arguments: Any) -> None:
+        """`__new__` has done it all."""
+
+    def tolist(self) -> Any:
+        return self.detach().cpu().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        shown = repr(self.detach().cpu())[:-1] + f", device='{self.device}'"
+        if self.grad_fn is not None:
+            return f"{shown}, grad_fn=<{type(self.grad_fn).__name__}>)"
+        return shown + (", requires_grad=True)" if self.requires_grad else ")")
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        reduce: Any = nn.Parameter.__reduce_ex__ if isinstance(self, nn.Parameter) else Tensor._reduce_ex_internal
+        return reduce(self._like(self.detach().cpu()) if isinstance(self, nn.Parameter) else self, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        made = self._like(self.detach().clone())
+        if self.is_leaf:
+            made.grad = copy.deepcopy(self.grad, memo)
+        return made
+
+    def _like(self, values: Tensor) -> Tensor:
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(values, self.requires_grad)
+        return values.requires_grad_(self.requires_grad)
+
+
+class Mirror(NamedTuple):
+    """A tensor in the device's memory, and the copy of it that a view as another dtype looks into."""
+
+    original: Tensor
+    copy: Tensor
+
+
+class HostTensor(StandIn):
+    """Complex, float64, float8 or sparse. The values are in host memory, and the CPU works on them."""
+
+    host: Tensor
+    mirror: Mirror | None
+
+    def __new__(cls, host: Tensor, mirror: Mirror | None = None) -> HostTensor:
+        geometry = {} if host.is_sparse else {"strides": host.stride(), "storage_offset": host.storage_offset()}
+        tensor: HostTensor = Tensor._make_wrapper_subclass(
+            cls, host.shape, dtype=host.dtype, layout=host.layout, device=device.current(), **geometry
+        )
+        torch._C._set_conj(tensor, host.is_conj())
+        torch._C._set_neg(tensor, host.is_neg())
+        tensor.host, tensor.mirror = host, mirror
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from .fallback import dispatch_host_tensors
+
+        return dispatch_host_tensors(func, args, kwargs or {})
+
+    def follow_host_shape(self) -> None:
+        """After an operator that may have resized or transposed the values in place."""
+        if self.shape != self.host.shape or (not self.is_sparse and self.stride() != self.host.stride()):
+            set_data(self, HostTensor(self.host))
+
+
+class OffsetView(StandIn):
+    """A view that does not start at the start of its storage, such as `x[1:]`.
+
+    DirectML makes such a view as a copy. Writes to a view of that copy are lost, the copy goes
+    stale, and its offset reads 0, which sends gradients to the wrong elements. So the copy is made
+    afresh for each operator, and then dropped.
+    """
+
+    # Any of DirectML's own tensors on the same storage.
+    root: Tensor
+
+    def __new__(cls, root: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> OffsetView:
+        view: OffsetView = Tensor._make_wrapper_subclass(
+            cls, size, strides=stride, storage_offset=offset, dtype=root.dtype, device=root.device
+        )
+        view.root = root
+        return view
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from .offset_views import dispatch
+
+        return dispatch(func, args, kwargs or {})
+
+
+def storage_up_to(view: Tensor) -> Tensor:
+    """A tensor's storage as one row, from its start to the tensor's last element."""
+    span = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)) + 1
+    root = view.root if isinstance(view, OffsetView) else view
+    return _native_view(KEY, root, [view.storage_offset() + span], [1])  # type: ignore[no-any-return]
+
+
+def native(tensor: Tensor) -> Tensor:
+    """DirectML's own view, which is good for one read, or for one copy into it."""
+    if not isinstance(tensor, OffsetView):
+        return tensor
+    return _native_view(KEY, storage_up_to(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[no-any-return]

@@ -1,0 +1,57 @@
+"""Features of torch that only save time, and that DirectML cannot do. They are switched off."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from devshim.import_watch import ImportWatch
+from devshim.notices import say_once
+from devshim.patcher import Patcher
+from devshim.state import state
+
+
+def install(patcher: Patcher, watch: ImportWatch) -> None:
+    _infer_with_no_grad(patcher)
+    for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
+        _unfuse(patcher, optimizer)
+    watch.after_import("torch._dynamo", lambda dynamo: _compile_nothing(patcher, dynamo))
+    native: Any = torch.compile
+
+    @patcher.replace(torch, "compile")
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        say_once("torch.compile cannot trace DirectML's tensors, so the code runs as it is")
+        return native(*args, **kwargs)
+
+
+def _infer_with_no_grad(patcher: Patcher) -> None:
+    """DirectML cannot make a view of an inference tensor."""
+
+    @patcher.replace(torch.inference_mode, "__enter__")
+    def enter(self: Any) -> None:
+        self._inference_mode_context = torch.set_grad_enabled(not self.mode)
+
+
+def _unfuse(patcher: Patcher, optimizer: type) -> None:
+    native_init, native_set_state = optimizer.__init__, optimizer.__setstate__  # type: ignore[attr-defined, misc]
+
+    @patcher.replace(optimizer, "__init__")
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        if state.cuda_requested:
+            kwargs.pop("fused", None)
+        native_init(self, *args, **kwargs)
+
+    # A checkpoint from a GPU brings the setting back.
+    @patcher.replace(optimizer, "__setstate__")
+    def set_state(self: Any, saved: dict[str, Any]) -> None:
+        native_set_state(self, saved)
+        for group in self.param_groups:
+            if state.cuda_requested and group.get("fused"):
+                group["fused"] = None
+
+
+def _compile_nothing(patcher: Patcher, dynamo: ModuleType) -> None:
+    before, dynamo.config.disable = dynamo.config.disable, True
+    patcher.on_undo(lambda: setattr(dynamo.config, "disable", before))

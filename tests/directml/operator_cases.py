@@ -1,0 +1,223 @@
+"""Checks one entry of PyTorch's operator database on the device against the CPU."""
+
+import dataclasses
+import math
+import random
+import warnings
+
+import torch
+from generated_samples import GENERATORS, generate
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import devshim
+
+# Their results are uninitialised, depend on where the storage starts, or need CUDA or a compressed sparse layout.
+LEFT_OUT = ("empty", "new_empty", "as_strided", "jiterator", "sparse.", "resize_", "torch.ops.aten._", "_segment")
+# A device draws these from the same generator as the CPU, but not in the same order.
+RANDOM = ("dropout", "rrelu", "multinomial", "bernoulli", "exponential", "randint", "scaled_dot", "multi_head")
+TOLERANCES = {torch.float16: (1e-2, 1e-2), torch.float64: (1e-9, 1e-9), torch.complex128: (1e-9, 1e-9)}
+
+
+def _full_name(op):
+    return f"{op.name}.{op.variant_test_name}".rstrip(".")
+
+
+OPERATORS = {_full_name(op): op for op in op_db if not op.name.startswith(LEFT_OUT)}
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    dtype: str = "float32"
+    seed: int = 0
+    samples: int = 4
+    # "plain", "views" (inputs are strided parts of larger tensors), "inplace" (on such a view), "out",
+    # or "extremes" (NaN, infinity, and very small and large numbers).
+    form: str = "plain"
+
+
+def check(name, settings):
+    """Returns the verdict and its detail. The verdict is "right", "wrong", "raises" or "no samples"."""
+    op, checked = OPERATORS[name], 0
+    for sample in _samples(op, settings):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", message=".*fall back to run on the CPU")  # It would not be counted.
+            try:
+                expected = _run(op, sample, settings, torch.device("cpu"))
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                continue  # The CPU refuses this sample in this form, so there is nothing to compare with.
+            try:
+                _compare(op, sample, settings, _run(op, sample, settings, devshim.device()), expected)
+            except Mismatch as error:
+                return "wrong", f"{error}; {sample.summary()}"
+            except Exception as error:
+                return "raises", f"{type(error).__name__}: {str(error)[:300]}; {sample.summary()}"
+        checked += 1
+    return "right" if checked else "no samples", ""
+
+
+def _samples(op, settings):
+    dtype = getattr(torch, settings.dtype)
+    lacks_form = {"inplace": op.inplace_variant is None, "out": not op.supports_out}.get(settings.form)
+    if lacks_form or dtype not in op.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(settings.seed)
+    samples = list(op.sample_inputs_func(op, "cpu", dtype, _differentiates(op, settings)))
+    if settings.form == "extremes":
+        samples = [_with_extremes(sample) for sample in samples if _takes_extremes(op, sample)]
+    if any(word in op.name for word in RANDOM):
+        samples = [sample for sample in samples if _is_repeatable(op, sample)]
+    if dtype is torch.int64:
+        samples += [_enlarged(sample) for sample in samples if isinstance(sample.input, torch.Tensor) and _scales(op)]
+    chooser = random.Random(settings.seed)
+    samples = chooser.sample(samples, min(len(samples), settings.samples))
+    if _full_name(op) in GENERATORS and dtype.is_floating_point and settings.form != "extremes":
+        samples += [generate(_full_name(op), chooser, dtype) for _ in range(4 * settings.samples)]
+    return samples
+
+
+def _takes_extremes(op, sample):
+    kinds = (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)
+    named = op.name in ("max", "min", "clamp", "sort", "topk", "softmax", "log_softmax", "cumsum", "where", "logsumexp")
+    return (named or isinstance(op, kinds)) and isinstance(sample.input, torch.Tensor) and sample.input.numel() > 1
+
+
+def _with_extremes(sample):
+    extremes = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, -1, 1e-5, -1e-5, 60, -60, 3e4, -3e4])
+
+    def spoil(value):
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        chosen = extremes[torch.randint(len(extremes), value.shape)].to(value.dtype)
+        return torch.where(torch.rand(value.shape) < 0.5, chosen, value.detach())
+
+    return sample.transform(spoil)
+
+
+def _is_repeatable(op, sample):
+    return sample.kwargs.get("dropout_p") == 0 or sample.kwargs.get("training") is False
+
+
+def _scales(op):
+    """Whether the first argument can be any integer, and the result stays an integer or a truth value."""
+    return not any(word in op.name for word in ("bincount", "one_hot", "embedding", "unravel", "pow", "shift", "space"))
+
+
+def _enlarged(sample):
+    """The database's integers are tiny, and would hide arithmetic that is done in 32 bits or in float32."""
+    return sample.transform(lambda value: value * (2**37 + 1) if value is sample.input else value)
+
+
+def _differentiates(op, settings):
+    dtype = getattr(torch, settings.dtype)
+    return op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and settings.form != "out"
+
+
+def _as_view(tensor, device):
+    if tensor.is_sparse or 0 in tensor.shape:
+        return tensor.to(device, copy=True)
+    base = torch.zeros([2, *(length + 1 for length in reversed(tensor.shape))], dtype=tensor.dtype, device=device)
+    # DirectML treats views with and without an offset very differently.
+    start, part = (1, slice(1, None)) if tensor.numel() % 2 else (0, slice(-1))
+    view = base[(start, *[part] * tensor.dim())].permute(tuple(reversed(range(tensor.dim()))))
+    return view.copy_(tensor)
+
+
+def _run(op, sample, settings, device, dtype=None):
+    """What can be seen after the call, by name."""
+    leaves, inputs = [], []
+
+    def place(tensor):
+        placed = tensor.detach().to(device, dtype if tensor.is_floating_point() else None, copy=True)
+        if tensor.requires_grad:
+            leaves.append(placed.requires_grad_())
+        inputs.append(_as_view(placed, device) if settings.form in ("views", "inplace") else placed)
+        return inputs[-1]
+
+    first, args, kwargs = tree_map_only(torch.Tensor, place, (sample.input, sample.args, dict(sample.kwargs)))
+    if "device" in kwargs:
+        kwargs["device"] = device
+    if op.name == "tensor_split":
+        args = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)  # As on CUDA.
+    torch.manual_seed(settings.seed)
+    result = (op.inplace_variant if settings.form == "inplace" else op)(first, *args, **kwargs)
+    if settings.form == "out":
+        out = tree_map_only(torch.Tensor, lambda tensor: tensor.new_empty(0), result)
+        op(first, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
+        result = out
+    outputs = tree_flatten(result)[0]
+    seen = {f"result {at}": value for at, value in enumerate(outputs)}
+    seen |= {f"input {at} afterwards": t if t._base is None else t._base for at, t in enumerate(inputs)}
+    if settings.form == "inplace":
+        outputs = [seen["input 0 afterwards"]]
+    return seen | _gradients(sample.output_process_fn_grad(result) if settings.form == "plain" else outputs, leaves)
+
+
+def _gradients(result, leaves):
+    outputs = [value for value in tree_flatten(result)[0] if isinstance(value, torch.Tensor) and value.requires_grad]
+    if not outputs or not leaves:
+        return {}
+    outputs = [output.to_dense() if output.is_sparse else output for output in outputs]
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(out.shape, generator=generator).bfloat16().to(out.device, out.dtype) for out in outputs]
+    gradients = torch.autograd.grad(outputs, leaves, weights, allow_unused=True, materialize_grads=True)
+    return {f"gradient {at}": gradient for at, gradient in enumerate(gradients)}
+
+
+def _compare(op, sample, settings, actual, expected):
+    if actual.keys() != expected.keys():
+        raise Mismatch(f"gave {list(actual)}, not {list(expected)}")
+    for name, wanted in expected.items():
+        value = actual[name]
+        if not isinstance(wanted, torch.Tensor):
+            if value != wanted and not _close(torch.tensor(value), torch.tensor(wanted)):
+                raise Mismatch(f"{name} is {value}, not {wanted}")
+            continue
+        # bfloat16 is float32 on the device, which devshim says.
+        dtype = torch.float32 if wanted.dtype is torch.bfloat16 and not value.is_cpu else wanted.dtype
+        if (value.shape, value.dtype) != (wanted.shape, dtype):
+            raise Mismatch(f"{name} is {value.dtype} {list(value.shape)}, not {dtype} {list(wanted.shape)}")
+        if value.is_cpu and "device" not in sample.kwargs and op.name != "to" and actual.get("input 0 afterwards") is not None:
+            raise Mismatch(f"{name} has left the device")
+        if settings.form == "plain" and name.startswith("result") and _breaks_view(value, wanted):
+            raise Mismatch(f"{name} is not contiguous, so .view() would fail")
+        value, wanted = (_dense(tensor) for tensor in (value, wanted))
+        if not _close(value, wanted) and not _as_close_as_the_cpu(op, sample, settings, name, value, wanted):
+            raise Mismatch(f"{name} is {_first_difference(value, wanted)}")
+
+
+def _breaks_view(value, wanted):
+    return not wanted.is_sparse and wanted.is_contiguous() and not value.is_contiguous()
+
+
+def _dense(tensor):
+    tensor = tensor.detach().cpu()
+    tensor = tensor.to(torch.complex64) if tensor.dtype is torch.complex32 else tensor
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def _close(value, wanted, slack=0):
+    if not (wanted.is_floating_point() or wanted.is_complex()):
+        return torch.equal(value, wanted)
+    rtol, atol = TOLERANCES.get(torch.float16 if wanted.dtype is torch.bfloat16 else wanted.dtype, (1e-3, 1e-4))
+    return torch.allclose(value, wanted.to(value.dtype), rtol, atol + slack, equal_nan=True)
+
+
+def _as_close_as_the_cpu(op, sample, settings, name, value, wanted):
+    """For an ill-conditioned sample, where the CPU's own answer is far from the one in float64."""
+    if not wanted.is_floating_point() or not getattr(torch, settings.dtype).is_floating_point:
+        return False
+    exact = _dense(_run(op, sample, settings, torch.device("cpu"), torch.float64)[name])
+    errors = (exact - wanted).abs().nan_to_num(0, 0, 0)
+    return _close(value, exact.to(wanted.dtype), slack=4 * errors.max().item())
+
+
+def _first_difference(value, wanted):
+    pairs = enumerate(zip(value.flatten(), wanted.flatten(), strict=True))
+    return next(f"{got.item()} at {at}, not {right.item()}" for at, (got, right) in pairs if not _close(got, right))
