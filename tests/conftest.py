@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,12 @@ from devshim.cli import main
 from devshim.hardware.machine import GPU_VARIABLES
 
 # Those files are CUDA programs. test_cuda_code.py runs them under `devshim run pytest`.
-collect_ignore = ["cuda_code", "quantized_code"]
+collect_ignore = ["cuda_code", "quantized_code", "directml/cuda_code"]
+# Where torch-directml is installed, programs run on it, and its own tests run too.
+BACKEND = "directml" if find_spec("torch_directml") else "cpu"
+cpu_backend = pytest.mark.skipif(BACKEND != "cpu", reason="it is about the CPU backend")
+if BACKEND != "directml":
+    collect_ignore.append("directml")
 
 DEVSHIM = [sys.executable, "-m", "devshim"]
 ROOT = Path(__file__).parent.parent
@@ -25,7 +32,7 @@ class Project:
         self.folder, self.cache = folder, cache
         unset = ("DEVSHIM_", "PYTEST_", "PYTHONDONTWRITEBYTECODE", "CUDA_VISIBLE_DEVICES")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(unset)}
-        self.env.update(DEVSHIM_CACHE_DIR=str(cache), DEVSHIM_BACKEND="cpu", OMP_NUM_THREADS="1")
+        self.env.update(DEVSHIM_CACHE_DIR=str(cache), DEVSHIM_BACKEND=BACKEND, OMP_NUM_THREADS="1")
 
     def write(self, name, source):
         path = self.folder / name
@@ -63,9 +70,19 @@ class Project:
         return self.run(*flags, "main.py", **options)
 
 
+@pytest.fixture(scope="session")
+def probed_cache(tmp_path_factory):
+    """A cache that knows the GPU to work, which saves each test an import of torch."""
+    folder = tmp_path_factory.mktemp("probed")
+    Project(folder, folder / "cache").run("-c", "pass")
+    return folder / "cache"
+
+
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     (tmp_path / "project").mkdir()
+    if BACKEND != "cpu":
+        shutil.copytree(request.getfixturevalue("probed_cache"), tmp_path / "cache")
     return Project(tmp_path / "project", tmp_path / "cache")
 
 

@@ -1,4 +1,4 @@
-"""Autocast, which DirectML has no kernels for. It computes in float32, so that 16-bit inputs can meet float32 weights."""
+"""Autocast, which DirectML has no kernels for. It computes in float32, so 16-bit inputs can meet float32 weights."""
 
 from __future__ import annotations
 

@@ -144,7 +144,9 @@ def _deliver(call: Call, result: Any) -> Any:
     if not call.outputs:
         return result
     values = result if isinstance(result, tuple) else (result,)
-    stored = tuple(transfer.store(out, _shaped_like(out, value)) for out, value in zip(call.outputs, values, strict=True))
+    stored = tuple(
+        transfer.store(out, _shaped_like(out, value)) for out, value in zip(call.outputs, values, strict=True)
+    )
     return stored if isinstance(result, tuple) else stored[0]
 
 

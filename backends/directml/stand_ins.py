@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from . import device
 from .device import KEY, aten
 
 set_data = vars(torch._C.TensorBase)["data"].__set__
-_native_view = aten.as_strided.default._op_dk
+_native_view: Callable[..., Tensor] = functools.partial(aten.as_strided.default._op_dk, KEY)
 
 
 class StandIn(Tensor):
@@ -21,6 +22,10 @@ class StandIn(Tensor):
 
     def __init__(self, *arguments: Any) -> None:
         """`__new__` has done it all."""
+
+    def untyped_storage(self) -> NoReturn:
+        """Libraries know this error from DirectML's own tensors."""
+        raise NotImplementedError("Cannot access storage of a DirectML tensor; move it to the CPU first")
 
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
@@ -114,11 +119,19 @@ def storage_up_to(view: Tensor) -> Tensor:
     """A tensor's storage as one row, from its start to the tensor's last element."""
     span = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)) + 1
     root = view.root if isinstance(view, OffsetView) else view
-    return _native_view(KEY, root, [view.storage_offset() + span], [1])  # type: ignore[no-any-return]
+    return _native_view(root, [view.storage_offset() + span], [1])
 
 
 def native(tensor: Tensor) -> Tensor:
-    """DirectML's own view, which is good for one read, or for one copy into it."""
+    """A tensor of DirectML's own to read the values from. Only its flat offset views are sound for every dtype."""
     if not isinstance(tensor, OffsetView):
         return tensor
-    return _native_view(KEY, storage_up_to(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[no-any-return]
+    storage, offset = storage_up_to(tensor), tensor.storage_offset()
+    return _native_view(_native_view(storage, [len(storage) - offset], [1], offset), tensor.shape, tensor.stride())
+
+
+def native_target(tensor: Tensor) -> Tensor:
+    """A tensor of DirectML's own that is good for one copy into it."""
+    if not isinstance(tensor, OffsetView):
+        return tensor
+    return _native_view(storage_up_to(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -6,17 +6,21 @@ download's destination, and cuts int64 to 32 bits on most of its paths.
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from . import device
 from .device import CPU, aten
-from .stand_ins import HostTensor, OffsetView, native, storage_up_to
+from .stand_ins import HostTensor, OffsetView, native, native_target, storage_up_to
+
+_FLOAT16_OVERFLOW = 65520
 
 
 def _native_copy(source: Tensor, target: Tensor) -> Tensor:
     with device.inside_kernel:
-        return aten._copy_from.default(native(source), native(target))  # type: ignore[no-any-return]
+        return aten._copy_from.default(native(source), native_target(target))  # type: ignore[no-any-return]
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -105,7 +109,7 @@ def _copy_with_fewer_dimensions(target: Tensor, source: Tensor) -> None:
 def _copy_from_host(target: Tensor, host: Tensor) -> None:
     if host.dtype is not target.dtype or host.shape != target.shape or host.is_neg() or not host.is_contiguous():
         host = torch.empty(target.shape, dtype=target.dtype, device=CPU).copy_(host)
-    if host.dtype is not torch.int64 or _is_whole(target) or _fits_32_bits(host):
+    if host.dtype is not torch.int64 or _is_whole(target):
         _native_copy(host, target)
         return
     storage = storage_up_to(target)
@@ -122,11 +126,15 @@ def _is_whole(target: Tensor) -> bool:
 def _copy_on_device(target: Tensor, source: Tensor) -> None:
     # DirectML would convert to and from bool on the CPU.
     if source.dtype is torch.bool and target.dtype is not torch.bool:
-        _native_copy(torch.where(source, target.new_ones(()), target.new_zeros(())), target)
+        _copy_on_device(target, torch.where(source, target.new_ones(()), target.new_zeros(())))
+    elif target.dtype is torch.int64:
+        _copy_64_bits(target, source)
     elif target.dtype is torch.bool and source.dtype is not torch.bool:
         _native_copy(source != 0, target)
-    elif target.dtype is torch.int64 and (source.dtype is torch.int64 or source.is_floating_point()):
-        _copy_64_bits(target, source)
+    elif target.dtype is torch.float16 and source.dtype is not torch.float16:
+        # DirectML would turn an overflow into the largest finite number.
+        wide = source.float()
+        _native_copy(torch.where(wide.abs() >= _FLOAT16_OVERFLOW, wide * math.inf, wide), target)
     else:
         _native_copy(source, target)
 
@@ -140,8 +148,3 @@ def _copy_64_bits(target: Tensor, source: Tensor) -> None:
         aten.bitwise_or.Tensor_out._op_dk(device.KEY, source, source, out=target)
     else:
         _native_copy(source, target)
-
-
-def _fits_32_bits(host: Tensor) -> bool:
-    least, most = torch.aminmax(host)
-    return int(least) >= -(2**31) and int(most) < 2**31

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 # For each module, the names at which the program sees something other than the truth.
 VIEWED = {
-    "torch": {"cuda", "is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype", "get_device_module"},
+    "torch": set(
+        "cuda is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype get_device_module Stream Event".split()
+    ),
     "torch.accelerator": set(
         """
         Graph current_accelerator current_device_idx current_device_index current_stream device_count device_index

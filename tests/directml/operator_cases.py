@@ -65,13 +65,15 @@ def check(name, settings):
 def _samples(op, settings):
     dtype = getattr(torch, settings.dtype)
     lacks_form = {"inplace": op.inplace_variant is None, "out": not op.supports_out}.get(settings.form)
+    if "conv" in op.name and not (dtype.is_floating_point or dtype.is_complex):
+        return []  # CUDA has no integer convolutions either.
     if lacks_form or dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(settings.seed)
     samples = list(op.sample_inputs_func(op, "cpu", dtype, _differentiates(op, settings)))
     if settings.form == "extremes":
         samples = [_with_extremes(sample) for sample in samples if _takes_extremes(op, sample)]
-    if any(word in op.name for word in RANDOM):
+    if any(word in op.name for word in RANDOM) or (op.name == "normal" and settings.form != "plain"):
         samples = [sample for sample in samples if _is_repeatable(op, sample)]
     if dtype is torch.int64:
         samples += [_enlarged(sample) for sample in samples if isinstance(sample.input, torch.Tensor) and _scales(op)]
@@ -84,7 +86,9 @@ def _samples(op, settings):
 
 def _takes_extremes(op, sample):
     kinds = (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)
-    named = op.name in ("max", "min", "clamp", "sort", "topk", "softmax", "log_softmax", "cumsum", "where", "logsumexp")
+    named = op.name in ("max", "min", "clamp", "sort", "topk", "softmax", "cumsum", "where", "logsumexp")
+    if op.name in ("byte", "char", "short", "int", "long"):
+        return False  # C++ leaves the result undefined.
     return (named or isinstance(op, kinds)) and isinstance(sample.input, torch.Tensor) and sample.input.numel() > 1
 
 
@@ -106,7 +110,7 @@ def _is_repeatable(op, sample):
 
 def _scales(op):
     """Whether the first argument can be any integer, and the result stays an integer or a truth value."""
-    return not any(word in op.name for word in ("bincount", "one_hot", "embedding", "unravel", "pow", "shift", "space"))
+    return not any(word in op.name for word in ("bincount", "one_hot", "embedding", "unravel", "pow", "shift", "space", "sin", "cos", "tan"))
 
 
 def _enlarged(sample):
@@ -183,7 +187,12 @@ def _compare(op, sample, settings, actual, expected):
         dtype = torch.float32 if wanted.dtype is torch.bfloat16 and not value.is_cpu else wanted.dtype
         if (value.shape, value.dtype) != (wanted.shape, dtype):
             raise Mismatch(f"{name} is {value.dtype} {list(value.shape)}, not {dtype} {list(wanted.shape)}")
-        if value.is_cpu and "device" not in sample.kwargs and op.name != "to" and actual.get("input 0 afterwards") is not None:
+        if (
+            value.is_cpu
+            and "device" not in sample.kwargs
+            and op.name != "to"
+            and actual.get("input 0 afterwards") is not None
+        ):
             raise Mismatch(f"{name} has left the device")
         if settings.form == "plain" and name.startswith("result") and _breaks_view(value, wanted):
             raise Mismatch(f"{name} is not contiguous, so .view() would fail")

@@ -13,7 +13,7 @@ from .repair import Repair
 
 TABLE = [
     repair
-    for module in (pointwise, reductions, indexing, rows, shapes, matmul, convolution, pooling, layers)
+    for module in (pointwise, reductions, indexing, rows, shapes, matmul, pooling, layers)
     for repair in module.REPAIRS
 ]
 # Kernels in place of torch's own composite ones, which read the storage that DirectML hides.

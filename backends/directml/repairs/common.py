@@ -20,7 +20,9 @@ _LOGICAL = frozenset("logical_and logical_or logical_xor logical_not".split())
 _NOT_OPERANDS = frozenset({"condition", "mask", "alpha", "value"})
 _POSITIONS = frozenset({"index", "indices", "mask", "condition", "target"})
 # Their own rows see to it.
-_TAKE_MANY_DIMENSIONS = ("index", "_index_put_impl", "constant_pad_nd")
+_TAKE_MANY_DIMENSIONS = (
+    "index _index_put_impl index_select constant_pad_nd native_layer_norm native_layer_norm_backward".split()
+)
 _TAKE_EMPTY_TENSORS = ("cat", "native_batch_norm_backward")
 _POINTWISE = frozenset("floor_divide rsub".split())
 
@@ -59,6 +61,8 @@ def first(signature: Signature, family: str) -> list[Repair]:
         rows.append(many_dimensions.repair_for(family, is_pointwise(signature)))
     if is_pointwise(signature):
         rows.append(_MIXED_TYPES)
+    if "backward" in family:
+        rows.append(_STRIDED_GRADIENT)
     if signature.results:
         rows.append(_INT64_VIEW)
     return rows
@@ -172,6 +176,10 @@ def _widest(number: Any) -> torch.dtype | None:
     return torch.float64 if isinstance(number, float) else None
 
 
+def _made_contiguous(call: Call) -> Any:
+    return call.again(**{name: map_tensors(Tensor.contiguous, call.arguments[name]) for name in call.signature.tensors})
+
+
 def _through_a_copy(call: Call) -> Any:
     copy = torch.empty_like if call.signature.outs else torch.clone
     return call.again(**{name: copy(call.arguments[name]) for name in call.signature.results})
@@ -230,6 +238,12 @@ _POINTWISE_OUT = Repair(
 )
 _UNSIZED_OUT = Repair("", "out= is not resized", lambda c: not c.outputs[0].numel(), _resize_outs)
 _MIXED_TYPES = Repair("", "types are not promoted: float * bool is bool", _has_mixed_types, _promote)
+_STRIDED_GRADIENT = Repair(
+    "",
+    "backward kernels take every tensor for contiguous",
+    lambda c: not all(tensor.is_contiguous() for tensor in c.inputs + c.outputs),
+    _made_contiguous,
+)
 _INT64_VIEW = Repair(
     "",
     "writing to an int64 view cuts it to 32 bits",

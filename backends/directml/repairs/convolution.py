@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .repair import Repair, per_dimension
+from .repair import per_dimension
 
 Sizes = Sequence[int]
 
@@ -42,7 +42,9 @@ def _convolve_volumes(
     output_padding: Sizes,
     groups: int,
 ) -> Tensor:
-    stride, padding, dilation, output_padding = (per_dimension(sizes, 3) for sizes in (stride, padding, dilation, output_padding))
+    stride, padding, dilation, output_padding = (
+        per_dimension(sizes, 3) for sizes in (stride, padding, dilation, output_padding)
+    )
     taps = weight.size(2)
     if transposed:
         # Along the depth this is an ordinary convolution, with the taps reversed, of the input spread out by zeros.
@@ -78,22 +80,23 @@ def _transposed_with_output_padding(
     return result if bias is None else result + bias.view(-1, *[1] * count)
 
 
+def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """DirectML refuses groups that change the number of channels."""
+    *shared, groups = settings
+    biases = [None] * groups if bias is None else bias.chunk(groups)
+    parts = zip(input.chunk(groups, 1), weight.chunk(groups), biases, strict=True)
+    return torch.cat([torch.ops.aten.convolution(*part, *shared, 1) for part in parts], 1)
+
+
 def _convolution(input: Tensor, weight: Tensor, *settings: Any) -> Any:
     if weight.dim() == 5 and input.numel():
         return _convolve_volumes(input, weight, *settings)
-    *_, transposed, output_padding, _ = settings
+    *_, transposed, output_padding, groups = settings
+    if transposed and groups > 1 and weight.size(0) != weight.size(1) * groups:
+        return _transposed_by_group(input, weight, *settings)
     if transposed and any(output_padding):
         return _transposed_with_output_padding(input, weight, *settings)
     return torch.ops.aten.convolution.default._op_dk(torch._C.DispatchKey.Autograd, input, weight, *settings)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {"convolution": _convolution}
-
-REPAIRS = [
-    Repair(
-        "convolution_overrideable",
-        "a grouped transposed convolution needs a bias",
-        lambda c: c.transposed and c.groups > 1 and c.bias is None,
-        lambda c: c.again(bias=c.weight.new_zeros(c.weight.size(1) * c.groups)),
-    ),
-]

@@ -50,9 +50,17 @@ def _add_once(call: Call) -> Tensor:
     return torch.scatter(call.self, call.dim, call.index, call.self.gather(call.dim, call.index) + source)
 
 
+def _select_in_the_middle(call: Call) -> Tensor:
+    before, after = call.self.shape[: call.dim], call.self.shape[call.dim + 1 :]
+    merged = call.self.reshape(before.numel(), -1, after.numel())
+    return merged.index_select(1, call.index).view(*before, -1, *after)  # type: ignore[no-any-return]
+
+
+def _embedding(call: Call) -> Tensor:
+    return call.weight.index_select(0, call.indices.flatten()).view(*call.indices.shape, -1)  # type: ignore[no-any-return]
+
+
 def _is_out_of_range(call: Call) -> bool:
-    if call.signature.name == "embedding":
-        return not _lies_within(transfer.download(call.indices), len(call.weight))
     if "target" in call.arguments:
         target = transfer.download(call.target)
         return not _lies_within(target[target != call.ignore_index], call.self.size(min(1, call.self.dim() - 1)))
@@ -81,10 +89,12 @@ REPAIRS = [
     ),
     # The CPU then raises torch's own error.
     Repair(
-        "embedding index_select gather scatter scatter_add nll_loss_forward nll_loss2d_forward",
+        "index_select gather scatter scatter_add nll_loss_forward nll_loss2d_forward",
         "an index out of range is not noticed",
         _is_out_of_range,
     ),
+    Repair("index_select", "more than 4 dimensions are refused", lambda c: c.self.dim() > 4, _select_in_the_middle),
+    Repair("embedding", "it works on the CPU for some indices", None, _embedding),
     Repair("scatter_add", "it does not add to what is there", lambda c: c.index.size(c.dim) == 1, _add_once),
     Repair("scatter_add", "repeated indices do not accumulate", wine_only=True),
     Repair("scatter", "repeated indices do not accumulate", lambda c: c.get("reduce"), wine_only=True),

@@ -27,6 +27,14 @@ def _wanted(call: Call, like: list[Tensor | None], *gradients: Any) -> tuple[Ten
     )
 
 
+def _layer_norm_of_rows(call: Call) -> tuple[Tensor, ...]:
+    shape, count = call.input.shape, len(call.normalized_shape)
+    weight, bias = (None if part is None else part.flatten() for part in (call.weight, call.bias))
+    rows = call.input.reshape(shape[:-count].numel(), -1)
+    result, *statistics = call.again(input=rows, normalized_shape=[rows.size(1)], weight=weight, bias=bias)
+    return result.view(shape), *(part.view(*shape[:-count], *[1] * count) for part in statistics)
+
+
 def _layer_norm_backward(call: Call) -> Any:
     shape = list(call.normalized_shape)
     rows = call.input.numel() // torch.Size(shape).numel()
@@ -95,15 +103,16 @@ def _nll_loss(call: Call) -> tuple[Tensor, Tensor]:
     classes, weights = _class_weights(call)
     picked = call.self.gather(min(1, call.self.dim() - 1), classes).view(weights.shape)
     losses = torch.where(call.target != call.ignore_index, -picked * weights, 0)
-    if call.reduction == _NONE:
-        return losses, weights.new_zeros(()) if weights.dim() else weights
-    total = weights.sum()
-    return losses.sum() / total if call.reduction == _MEAN else losses.sum(), total
+    total = weights.new_zeros(()) if call.reduction == _NONE and weights.dim() else weights.sum()
+    if call.reduction != _NONE:
+        losses = losses.sum() / total if call.reduction == _MEAN else losses.sum()
+    return losses.to(call.self.dtype), total.to(call.self.dtype)
 
 
 def _nll_loss_backward(call: Call) -> Tensor:
     classes, weights = _class_weights(call)
-    gradient = -weights * (call.grad_output / call.total_weight if call.reduction == _MEAN else call.grad_output)
+    # The forward pass's total may have overflowed float16.
+    gradient = -weights * (call.grad_output / weights.sum() if call.reduction == _MEAN else call.grad_output)
     gradient = torch.where(call.target != call.ignore_index, gradient, 0).to(call.self.dtype)
     return torch.zeros_like(call.self).scatter(min(1, call.self.dim() - 1), classes, gradient.reshape(classes.shape))
 
@@ -114,15 +123,19 @@ def _mse_loss_backward(call: Call) -> Tensor:
 
 
 REPAIRS = [
+    Repair("native_batch_norm", "out= gets the wrong shape", lambda c: c.outputs),
+    Repair("native_layer_norm", "more than 4 dimensions are refused", lambda c: c.input.dim() > 4, _layer_norm_of_rows),
     Repair(
         "native_layer_norm_backward",
         "it raises or crashes unless all three gradients are wanted",
-        lambda c: not all(c.output_mask),
+        lambda c: not all(c.output_mask) or c.input.dim() > 4,
         _layer_norm_backward,
     ),
     Repair("native_group_norm_backward", MISSING, floats, _group_norm_backward),
     Repair("native_batch_norm", "it returns statistics in eval mode", lambda c: not c.training, _frozen_batch_norm),
-    Repair("native_batch_norm_backward", "it needs them in eval mode", lambda c: not c.train, _frozen_batch_norm_backward),
+    Repair(
+        "native_batch_norm_backward", "it needs them in eval mode", lambda c: not c.train, _frozen_batch_norm_backward
+    ),
     Repair("native_batch_norm_backward", "empty tensors raise or crash", lambda c: not c.input.numel()),
     Repair(
         "smooth_l1_loss_backward",

@@ -26,5 +26,6 @@ def _scaled_sum(call: Call, product: Tensor) -> Tensor:
 REPAIRS = [
     Repair("addmv", MISSING, floats, _addmv),
     Repair("addbmm", MISSING, floats, _addbmm),
+    Repair("linear", "out= needs a batch", None, lambda c: torch.nn.functional.linear(c.input, c.weight, c.bias)),
     Repair("vdot", MISSING, floats, lambda c: torch.dot(c.self, c.other)),
 ]

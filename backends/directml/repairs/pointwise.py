@@ -12,6 +12,8 @@ from torch import Tensor
 from ..calls import Call
 from .repair import MISSING, Repair, floats, numbers
 
+_32_BITS = "it computes int64 in 32 bits"
+
 
 def _lerp(call: Call) -> Tensor:
     start, end, weight = call.self, call.end, call.weight
@@ -53,8 +55,43 @@ def _rsub(call: Call) -> Tensor:
 def _clamp(call: Call) -> Tensor:
     x: Tensor = call.self
     least, most = call.arguments.get("min", call.get("min_val")), call.arguments.get("max", call.get("max_val"))
-    x = x if least is None else torch.where(x < least, least, x)
-    return x if most is None else torch.where(x > most, most, x)
+    for bound, is_beyond, limit in ((least, torch.lt, torch.maximum), (most, torch.gt, torch.minimum)):
+        if bound is not None:
+            x = limit(x, bound) if isinstance(bound, Tensor) else torch.where(is_beyond(x, bound), bound, x)
+    return x if call.outputs else x.to(call.self.dtype)
+
+
+def _is_int64(call: Call) -> bool:
+    return call.self.dtype is torch.int64 if isinstance(call.self, Tensor) else False
+
+
+def _compare_with_tensor(call: Call) -> Tensor:
+    return getattr(torch, call.signature.name)(call.self, call.self.new_full((), call.other))  # type: ignore[no-any-return]
+
+
+def _keeping_nan(call: Call) -> Tensor:
+    unknown = functools.reduce(torch.logical_or, map(torch.isnan, call.inputs))
+    return torch.where(unknown, math.nan, _natively_apart(call))
+
+
+def _natively_apart(call: Call, /, **changes: Tensor) -> Tensor:
+    """DirectML's result in a new tensor, since `out` may be an input that is still needed."""
+    return call.natively(**changes, out=torch.empty_like(call.out))  # type: ignore[no-any-return]
+
+
+def _asinh(call: Call) -> Tensor:
+    size = call.self.abs()
+    return torch.where(size > 100, size.log() + math.log(2), _natively_apart(call, self=size)) * call.self.sign()
+
+
+def _has_positive_exponent(call: Call) -> bool:
+    return not isinstance(call.exponent, Tensor) and call.exponent > 0
+
+
+def _power(call: Call) -> Tensor:
+    base, exponent = (x if isinstance(x, Tensor) else call.out.new_full((), x) for x in (call.self, call.exponent))
+    result = torch.where((base == 0) & (exponent < 0), math.inf, _natively_apart(call))
+    return torch.where((base == 1) | (exponent == 0), 1, result)
 
 
 def _extreme(call: Call) -> Tensor:
@@ -111,6 +148,18 @@ REPAIRS = [
         _small_power,
         wine_only=True,
     ),
+    Repair("pow", "0 to a negative power is 0", lambda c: floats(c) and not _has_positive_exponent(c), _power),
+    Repair("rsqrt", "0 gives 0", floats, lambda c: c.self.float().sqrt().reciprocal(), wine_only=True),
+    Repair("asinh", "large values are lost", floats, _asinh, wine_only=True),
+    Repair("acosh", "values below 1 give no NaN", floats, lambda c: torch.where(c.self < 1, math.nan, _natively_apart(c))),
+    Repair("atan atan2 hardsigmoid", "NaN becomes a number", floats, _keeping_nan, wine_only=True),
+    Repair("remainder floor_divide", "large quotients and infinity give wrong values"),
+    Repair("div", "large quotients and infinity give wrong values", lambda c: c.get("rounding_mode")),
+    Repair("isnan isinf", "integers are refused", lambda c: not floats(c), lambda c: torch.zeros_like(c.self).bool()),
+    Repair("neg", _32_BITS, _is_int64, lambda c: c.self * -1, wine_only=True),
+    Repair("sub", _32_BITS, _is_int64, lambda c: c.self + c.other * -c.alpha, wine_only=True),
+    Repair("add", _32_BITS, lambda c: c.alpha != 1 and _is_int64(c), lambda c: c.self + c.other * c.alpha),
+    Repair("eq ne lt le gt ge", _32_BITS, lambda c: len(c.inputs) == 1 and _is_int64(c), _compare_with_tensor),
     Repair("expm1", "small values lose most digits", floats, _near_zero(1 / 2, 1 / 6), wine_only=True),
     Repair("log1p", "small values lose most digits", floats, _near_zero(-1 / 2, 1 / 3), wine_only=True),
     Repair("softplus", "the threshold is ignored", floats, _softplus),

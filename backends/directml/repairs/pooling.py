@@ -127,6 +127,7 @@ REPAIRS = [
     Repair("avg_pool3d avg_pool3d_backward", "it needs a batch", lambda c: c.self.dim() == 4, as_batch),
     Repair(_MAXIMA, "dilation is ignored", lambda c: max(c.dilation) > 1),
     Repair(_MAXIMA, "ceil_mode is ignored", lambda c: c.ceil_mode and _has_partial_window(c)),
+    Repair(_MAXIMA, "it needs a batch", lambda c: c.self.dim() == 3, as_batch),
     Repair("max_pool2d_with_indices", "indices count through the whole batch", floats, _max_pool),
     Repair("upsample_nearest2d", "a fractional scale picks other pixels", _has_uneven_scale, _nearest),
     Repair(

@@ -72,9 +72,14 @@ def _extreme_and_position(call: Call) -> tuple[Tensor, Tensor]:
 REPAIRS = [
     Repair("sum", "it works on the CPU", lambda c: c.self.dtype is torch.bool, lambda c: c.again(self=c.self.int())),
     Repair("any all", "it works on the CPU", lambda c: c.get("dim") != [], _any),
-    Repair("max min sort topk cumsum prod", "0-d tensors raise or crash", lambda c: not c.self.dim() and "dim" in c.arguments),
+    Repair(
+        "max min sort topk cumsum prod",
+        "0-d tensors raise or crash",
+        lambda c: not c.self.dim() and "dim" in c.arguments,
+    ),
     Repair("max min", "it returns freed memory", lambda c: numbers(c) and "dim" in c.arguments, _extreme_and_position),
     Repair("max min amax", "NaN is dropped", floats, _extreme_values),
+    Repair("sort topk", "NaN is out of order", lambda c: floats(c) and c.self.isnan().any()),
     Repair("argmax argmin", "NaN is dropped", floats, _position_of_extreme),
     Repair("linalg_vector_norm norm", "it overwrites its input, or gives the wrong shape or values", floats, _norm),
     Repair("var std_mean", "the default correction is taken for 0", floats, _variance),

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..calls import Call
+from ..calls import Call, map_tensors
 from ..device import FLOATS
-
 
 MISSING = "DirectML has no kernel for it"
 
@@ -52,4 +51,5 @@ def per_dimension(sizes: Sequence[int], count: int) -> list[int]:
 
 def as_batch(call: Call) -> Any:
     """Call the operator on a batch of one."""
-    return call.again(**{name: call.arguments[name][None] for name in call.signature.tensors})[0]
+    result = call.again(**{name: call.arguments[name][None] for name in call.signature.tensors})
+    return map_tensors(lambda batch: batch[0], result)

@@ -56,7 +56,9 @@ def _scatter_into(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _triangle(call: Call) -> Tensor:
-    keep = getattr(torch, call.signature.name)(call.self.new_ones(call.self.shape[-2:], dtype=torch.float32), call.diagonal)
+    keep = getattr(torch, call.signature.name)(
+        call.self.new_ones(call.self.shape[-2:], dtype=torch.float32), call.diagonal
+    )
     return torch.where(keep.bool(), call.self, call.self.new_zeros(()))
 
 
@@ -120,7 +122,7 @@ def _pad_by_index_backward(call: Call) -> Tensor:
 
 
 def _is_uneven_padding(call: Call) -> bool:
-    return len(set(call.padding)) > 1 or call.padding[0] < 0 or call.self.dim() != len(call.padding) // 2 + 2
+    return len(set(call.padding)) > 1 or call.padding[0] <= 0 or call.self.dim() != len(call.padding) // 2 + 2
 
 
 def _cat(call: Call) -> Tensor:
@@ -140,7 +142,12 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 
 REPAIRS = [
     Repair("as_strided", "an empty slice kills the process", lambda c: 0 in c.size, lambda c: c.self.new_empty(c.size)),
-    Repair("as_strided", "a view with an offset is a copy", lambda c: c.storage_offset and not inside_kernel.depth, _offset_view),
+    Repair(
+        "as_strided",
+        "a view with an offset is a copy",
+        lambda c: c.storage_offset and not inside_kernel.depth,
+        _offset_view,
+    ),
     # `torch.tensor([x[1], x[2]])` reads its items with `__torch_dispatch__` switched off.
     Repair(
         "_local_scalar_dense",
@@ -162,7 +169,13 @@ REPAIRS = [
         lambda c: min(c.dims) < 0,
         lambda c: c.again(dims=[from_front(dim, c.self) for dim in c.dims]),
     ),
-    Repair("tril triu", "a batch gives wrong values", lambda c: c.self.dim() > 2, _triangle, wine_only=True),
+    Repair(
+        "tril triu",
+        "a batch gives wrong values",
+        lambda c: c.self.dim() > 2 or c.self.dtype is torch.bool,
+        _triangle,
+        wine_only=True,
+    ),
     Repair("repeat", "empty tensors raise", lambda c: 0 in c.repeats),
     Repair("repeat", "more than 4 dimensions are refused", lambda c: len(c.repeats) > 4, _repeat),
     Repair("roll", MISSING, lambda c: c.self.numel() and c.self.dim(), _roll),

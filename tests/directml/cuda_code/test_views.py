@@ -1,0 +1,92 @@
+"""Views share memory, and copies are exact."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+VIEWS = {
+    "rows": lambda x: x[1:],
+    "a view of rows": lambda x: x[1:, 0],
+    "transposed rows": lambda x: x[1:].t(),
+    "flat rows": lambda x: x[1:].view(-1)[2:],
+    "an item": lambda x: x[1][0],
+    "rows of a transpose": lambda x: x.t()[1:],
+    "first columns": lambda x: x[:, :2],
+    "a piece": lambda x: x.detach().split([1, 2])[1],
+    "windows": lambda x: x[1].unfold(0, 2, 2),
+    "by position": lambda x: x[2:].as_strided((2,), (3,), 1),
+}
+WRITES = {
+    "add": lambda view: view.add_(100),
+    "masked_fill": lambda view: view.masked_fill_(view > 2, -1),
+    "from the host": lambda view: view.copy_(torch.tensor(7)),
+    "on the host": lambda view: view.fmod_(3),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_write_to_a_view_reaches_its_base(view, write, same_as_cpu):
+    def change(x):
+        WRITES[write](VIEWS[view](x))
+        return x
+
+    same_as_cpu(change, torch.arange(12.0).view(3, 4), stays=write != "on the host")
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_follows_its_base(view, same_as_cpu):
+    def change(x):
+        seen = VIEWS[view](x)
+        x.view(-1).mul_(2)
+        return seen
+
+    same_as_cpu(change, torch.arange(12.0).view(3, 4))
+
+
+def test_gradients_of_writes_to_views(same_as_cpu):
+    def change(x):
+        y = x * 1
+        column = y[1:, 2]
+        y[1:][1:, 1:].mul_(3)
+        y[0, 2:] = x[1, :2] * 5
+        return y + column.sum()
+
+    same_as_cpu(change, torch.randn(3, 4, requires_grad=True))
+
+
+def test_a_slice_passes_for_a_plain_tensor():
+    x = torch.arange(4.0).cuda()
+    assert repr(x[2:]) == repr(x[2:].clone()) and f"{x[1]:.1f}" == "1.0" and x[2:].storage_offset() == 2
+    assert torch.tensor([x[1], x[2]]).tolist() == copy.deepcopy(x[1:3]).tolist() == [1, 2]
+    layer = nn.Module()
+    layer.weight = nn.Parameter(x[2:])
+    file = io.BytesIO()
+    torch.save(layer, file)
+    for other in (copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert isinstance(other.weight, nn.Parameter) and other.weight.is_cuda and other.weight.tolist() == [2, 3]
+
+
+def test_parameters_can_be_views_of_one_vector():
+    layer, vector = nn.Linear(2, 1).cuda(), torch.arange(3.0).cuda()
+    nn.utils.vector_to_parameters(vector, layer.parameters())
+    vector.add_(1)
+    assert layer(vector[:2]).item() == 1 * 1 + 2 * 2 + 3
+
+
+def test_copies_broadcast_convert_and_write_in_place():
+    x, host = torch.zeros(2, 3).cuda(), torch.zeros(2, 6)
+    array = host.numpy()
+    x.copy_(torch.tensor([0.0, 1, 2]))
+    host[:, ::2].copy_(x)
+    assert array.tolist() == [[0, 0, 1, 0, 2, 0]] * 2
+    assert x.to("cpu", torch.bool).tolist() == [[False, True, True]] * 2
+
+
+def test_resize_and_set():
+    x = torch.tensor([1.0, 2]).cuda()
+    assert x.resize_(2, 2)[0].tolist() == [1, 2] and x.new_empty(0).resize_(3).shape == (3,)
+    assert x.new_empty(0).set_(x).shape == (2, 2)

@@ -1,0 +1,17 @@
+"""Runs the CUDA-written tests on DirectML. A process takes long to start there, so each runs many."""
+
+import pytest
+from conftest import ROOT
+
+HERE = ROOT / "tests" / "directml"
+
+
+@pytest.mark.parametrize("folder", [HERE / "cuda_code", ROOT / "tests" / "cuda_code"], ids=["directml", "idioms"])
+def test_cuda_code(project, folder):
+    options = ["-q", "-p", "no:cacheprovider", "--basetemp", "tmp", "--confcutdir", folder]
+    assert " passed" in project.run("-m", "pytest", *options, folder).stdout
+
+
+def test_a_slice_of_the_sweep(project):
+    result = project.python(HERE / "sweep.py", "--every", "6", "--samples", "2", "--form", "plain", "inplace")
+    assert "with DirectML" in result.stdout and result.stdout.count(" 0 wrong, 0 died") == 2
