@@ -75,7 +75,7 @@ def _allocate(size: Sequence[int], stride: Sequence[int] | None, dtype: torch.dt
     # A copy into an int64 tensor is exact only if that is contiguous.
     if stride is None or dtype is torch.int64:
         stride = contiguous_strides(size)
-    if dtype not in device.DTYPES:
+    if dtype not in device.DTYPES or len(size) > device.MOST_STORED_DIMENSIONS:
         return HostTensor(_native_allocate(_Key.CPU, size, stride, dtype=dtype))
     if size and min(size) < 0:
         raise RuntimeError(f"Trying to create tensor with negative dimension {min(size)}: {list(size)}")
@@ -130,15 +130,15 @@ def _view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         )
     if dtype is torch.bfloat16:
         return transfer.upload(transfer.download(tensor).view(dtype))
-    return _reinterpret(tensor, lambda host: host.view(dtype))
+    return reinterpret(tensor, lambda host: host.view(dtype))
 
 
-def _reinterpret(tensor: Tensor, view: dispatcher.Kernel) -> Tensor:
+def reinterpret(tensor: Tensor, view: dispatcher.Kernel) -> Tensor:
     mirror = Mirror(aten.alias(tensor), transfer.download(tensor).contiguous())
     return HostTensor(view(mirror.copy), mirror)
 
 
 REINTERPRETING: dict[Any, dispatcher.Kernel] = {
     aten.view.dtype: _view_as_dtype,
-    aten.view_as_complex.default: lambda tensor: _reinterpret(tensor, torch.view_as_complex),
+    aten.view_as_complex.default: lambda tensor: reinterpret(tensor, torch.view_as_complex),
 }

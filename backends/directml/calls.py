@@ -36,6 +36,7 @@ class Signature:
         self.scalars = [argument.name for argument in arguments if "number" in str(argument.type)]
         if "batch_norm" in self.name and "backward" not in self.name:
             self.written += [name for name in _STATISTICS if name in self.inputs and name not in self.written]
+        self.returns = bool(operator._schema.returns)
         self.takes_numbers: bool = torch._C._should_allow_numbers_as_tensors(self.name)
 
 

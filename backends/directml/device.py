@@ -11,7 +11,10 @@ from devshim.state import state
 TYPE = "privateuseone"
 KEY = torch._C.DispatchKey.PrivateUse1
 CPU = torch.device("cpu")
+# A kernel that is given more aborts the process.
 MOST_DIMENSIONS = 5
+# Merely describing a tensor with more overruns a buffer.
+MOST_STORED_DIMENSIONS = 9
 FLOATS = frozenset({torch.float32, torch.float16})
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool})
 # Allocating any other type aborts the process, except float64, which loses its last 29 bits when it is copied.

@@ -23,7 +23,7 @@ _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "Co
 # DirectML's kernels for these are sound, or allocation.py has replaced them.
 _UNGUARDED = frozenset(
     """
-    alias view _unsafe_view _reshape_alias reshape as_strided_ _copy_from _copy_from_and_resize copy_ empty
+    alias _reshape_alias reshape as_strided_ _copy_from _copy_from_and_resize copy_ empty
     empty_strided full ones_like _efficientzerotensor resize_ set_ view_as_complex
     """.split()
 )
@@ -63,7 +63,7 @@ class Kernels:
 
     def _new_names(self) -> Iterator[str]:
         for name in torch._C._dispatch_get_all_op_names():
-            if name not in self._seen and not name.startswith(("c10d::", "prims::")):
+            if name not in self._seen and not name.startswith(("c10d::", "prims::", "aten::view.dtype")):
                 self._seen.add(name)
                 if name.partition("::")[2].partition(".")[0] not in _UNGUARDED:
                     yield name
@@ -147,6 +147,8 @@ def _deliver(call: Call, result: Any) -> Any:
     stored = tuple(
         transfer.store(out, _shaped_like(out, value)) for out, value in zip(call.outputs, values, strict=True)
     )
+    if not call.signature.returns:
+        return None
     return stored if isinstance(result, tuple) else stored[0]
 
 

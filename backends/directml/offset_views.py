@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import allocation, transfer
 from .calls import Call, map_tensors, signature, tensors_in
-from .device import KEY, aten
-from .stand_ins import OffsetView, native, set_data
+from .device import KEY, MOST_STORED_DIMENSIONS, aten
+from .stand_ins import OffsetView, native, set_data, storage_up_to
 
 # A view operator is run on a meta tensor, to learn the shape and the offset that it gives.
 _ANY_LENGTH = 2**48
@@ -20,6 +20,9 @@ _ANY_LENGTH = 2**48
 def view_of(root: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
     if 0 in size:
         return root.new_empty(size)  # DirectML's own would kill the process.
+    if len(size) > MOST_STORED_DIMENSIONS:
+        storage = storage_up_to(OffsetView(root, size, stride, offset))
+        return allocation.reinterpret(storage, lambda host: host.as_strided(size, stride, offset))
     if offset:
         return OffsetView(root, size, stride, offset)
     return aten.as_strided.default._op_dk(KEY, root, size, stride)  # type: ignore[no-any-return]

@@ -26,9 +26,13 @@ def install(patcher: Patcher) -> None:
 
     @patcher.replace(nn.Module, "_apply")
     def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A ScriptModule keeps its parameters in C++, out of reach of a swap.
-        keeps = isinstance(self._parameters, dict) and not torch.__future__.get_overwrite_module_params_on_conversion()
-        before = dict(self._parameters) if keeps else {}
+        before = {} if torch.__future__.get_overwrite_module_params_on_conversion() else dict(self._parameters.items())
+        if isinstance(self, torch.jit.ScriptModule):
+            # Its parameters are held in C++, out of reach of a swap. torch replaces them, if they are Parameters.
+            for name, tensor in before.items():
+                if tensor is not None and not isinstance(tensor, nn.Parameter):
+                    self._parameters[name] = nn.Parameter(tensor.detach(), tensor.requires_grad)
+            before = {}
         result = native_apply(self, *args, **kwargs)  # type: ignore[no-untyped-call]
         for name, old in before.items():
             new = self._parameters[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -40,19 +41,15 @@ class StandIn(Tensor):
         return format(self.item(), format_spec) if self.dim() == 0 else object.__format__(self, format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        reduce: Any = nn.Parameter.__reduce_ex__ if isinstance(self, nn.Parameter) else Tensor._reduce_ex_internal
-        return reduce(self._like(self.detach().cpu()) if isinstance(self, nn.Parameter) else self, protocol)
+        if isinstance(self, nn.Parameter):
+            return torch._utils._rebuild_parameter, (self.data, self.requires_grad, OrderedDict())
+        return self._reduce_ex_internal(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        made = self._like(self.detach().clone())
-        if self.is_leaf:
-            made.grad = copy.deepcopy(self.grad, memo)
-        return made
-
-    def _like(self, values: Tensor) -> Tensor:
-        if isinstance(self, nn.Parameter):
-            return nn.Parameter(values, self.requires_grad)
-        return values.requires_grad_(self.requires_grad)
+        made = self.detach().clone()
+        made = nn.Parameter(made) if isinstance(self, nn.Parameter) else made
+        made.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        return made.requires_grad_(self.requires_grad)
 
 
 class Mirror(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from devshim.import_watch import ImportWatch
-from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.state import state
 
@@ -18,12 +17,6 @@ def install(patcher: Patcher, watch: ImportWatch) -> None:
     for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
         _unfuse(patcher, optimizer)
     watch.after_import("torch._dynamo", lambda dynamo: _compile_nothing(patcher, dynamo))
-    native: Any = torch.compile
-
-    @patcher.replace(torch, "compile")
-    def compile(*args: Any, **kwargs: Any) -> Any:
-        say_once("torch.compile cannot trace DirectML's tensors, so the code runs as it is")
-        return native(*args, **kwargs)
 
 
 def _infer_with_no_grad(patcher: Patcher) -> None:

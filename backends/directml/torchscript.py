@@ -27,8 +27,9 @@ def install(patcher: Patcher) -> None:
         module = native_load(f, "cpu" if to_device else map_location, *args, **kwargs)
         return module.cuda() if to_device else module
 
-    for name in ("save", "save_to_buffer"):
-        _save_from_host(patcher, name)
+    for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+        for name in ("save", "save_to_buffer"):
+            _save_from_host(patcher, kind, name)
 
 
 def _was_saved_on_a_gpu(file: Any) -> bool:
@@ -43,10 +44,10 @@ def _was_saved_on_a_gpu(file: Any) -> bool:
             file.seek(position)
 
 
-def _save_from_host(patcher: Patcher, name: str) -> None:
-    native = getattr(torch.jit.RecursiveScriptModule, name)
+def _save_from_host(patcher: Patcher, kind: type, name: str) -> None:
+    native = getattr(kind, name)
 
-    @patcher.replace(torch.jit.RecursiveScriptModule, name)
+    @patcher.replace(kind, name)
     def save(self: Any, *args: Any, **kwargs: Any) -> Any:
         on_device = any(map(device.holds, self.state_dict().values()))
         return native(copy.deepcopy(self).cpu() if on_device else self, *args, **kwargs)

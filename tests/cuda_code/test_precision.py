@@ -9,8 +9,12 @@ from torch.cuda import amp
 from torch.cuda.amp import GradScaler, autocast
 from torch.utils.checkpoint import checkpoint
 
-slow_float16 = pytest.mark.skipif(torch.float16 not in slow_dtypes(), reason="this CPU is fast in float16")
-SLOW = sorted(slow_dtypes(), key=str)
+import devshim
+
+ON_CPU = devshim.device().type == "cpu"
+slow_float16 = pytest.mark.skipif(ON_CPU and torch.float16 not in slow_dtypes(), reason="this CPU is fast in float16")
+# A GPU has 16-bit arithmetic of its own. tests/directml checks DirectML's.
+SLOW = sorted(slow_dtypes(), key=str) if ON_CPU else []
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 

@@ -5,9 +5,11 @@ import pytest
 import torch
 from torch import nn
 
+import devshim
 from devshim import DevshimError
 from devshim.cuda import namespace
 
+ON_CPU = devshim.device().type == "cpu"
 REAL = vars(torch)["cuda"]
 PUBLIC = sorted(
     name
@@ -34,6 +36,10 @@ def test_every_public_name_works_or_says_why_not(name):
     if inspect.ismodule(real) or not callable(real) or (isinstance(real, type) and issubclass(real, Exception)):
         assert isinstance(seen, type(real))
         return
+    if name.endswith("Storage") and not ON_CPU:
+        with pytest.raises(DevshimError, match=f"torch.cuda.{name} needs NVIDIA's driver"):
+            seen(3)
+        return
     if name.endswith(("Tensor", "Storage")):
         assert len(seen(3)) == 3
         return
@@ -51,7 +57,7 @@ def test_submodules():
     with torch.cuda.nvtx.range("step"), torch.cuda.profiler.profile():
         torch.cuda.nvtx.range_push("inner")
         torch.cuda.nvtx.range_pop()
-    assert torch.cuda.memory.max_memory_allocated() > 0
+    assert torch.cuda.memory.max_memory_allocated() >= (1 if ON_CPU else 0)
     with pytest.raises(DevshimError, match=r"torch\.cuda\.nccl\.all_reduce needs NVIDIA's driver"):
         torch.cuda.nccl.all_reduce([])
 
@@ -91,6 +97,7 @@ def test_streams():
     assert torch.cuda.current_stream() is torch.cuda.default_stream()
 
 
+@pytest.mark.skipif(not ON_CPU, reason="DirectML has no allocator figures")
 def test_memory_figures_follow_tensors():
     size = 2**27
     torch.cuda.reset_peak_memory_stats()

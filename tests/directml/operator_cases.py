@@ -65,8 +65,8 @@ def check(name, settings):
 def _samples(op, settings):
     dtype = getattr(torch, settings.dtype)
     lacks_form = {"inplace": op.inplace_variant is None, "out": not op.supports_out}.get(settings.form)
-    if "conv" in op.name and not (dtype.is_floating_point or dtype.is_complex):
-        return []  # CUDA has no integer convolutions either.
+    if ("conv" in op.name or "pool" in op.name) and not (dtype.is_floating_point or dtype.is_complex):
+        return []  # CUDA has none of these for integers either.
     if lacks_form or dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(settings.seed)
@@ -110,12 +110,15 @@ def _is_repeatable(op, sample):
 
 def _scales(op):
     """Whether the first argument can be any integer, and the result stays an integer or a truth value."""
-    return not any(word in op.name for word in ("bincount", "one_hot", "embedding", "unravel", "pow", "shift", "space", "sin", "cos", "tan"))
+    return not any(
+        word in op.name
+        for word in ("bincount", "one_hot", "embedding", "unravel", "pow", "shift", "space", "sin", "cos", "tan")
+    )
 
 
 def _enlarged(sample):
     """The database's integers are tiny, and would hide arithmetic that is done in 32 bits or in float32."""
-    return sample.transform(lambda value: value * (2**37 + 1) if value is sample.input else value)
+    return sample.transform(lambda value: value * (2**37 + 2**30 + 1) if value is sample.input else value)
 
 
 def _differentiates(op, settings):

@@ -38,7 +38,7 @@ def own(family: str) -> list[Repair]:
 
 
 def for_native_kernel(signature: Signature, family: str) -> list[Repair]:
-    if signature.operator.is_view:
+    if signature.operator.is_view or family == "_unsafe_view":
         return own(family)
     return [*common.first(signature, family), *own(family), *common.last(signature, family)]
 

@@ -24,6 +24,8 @@ def _scaled_sum(call: Call, product: Tensor) -> Tensor:
 
 
 REPAIRS = [
+    # The CPU then raises torch's own error.
+    Repair("mm addmm bmm baddbmm dot", "mixed dtypes are not refused", lambda c: len({x.dtype for x in c.inputs}) > 1),
     Repair("addmv", MISSING, floats, _addmv),
     Repair("addbmm", MISSING, floats, _addbmm),
     Repair("linear", "out= needs a batch", None, lambda c: torch.nn.functional.linear(c.input, c.weight, c.bias)),

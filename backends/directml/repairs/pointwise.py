@@ -69,6 +69,14 @@ def _compare_with_tensor(call: Call) -> Tensor:
     return getattr(torch, call.signature.name)(call.self, call.self.new_full((), call.other))  # type: ignore[no-any-return]
 
 
+def _order_by_difference(call: Call) -> Tensor:
+    """As floats where those differ. Otherwise the two are close, and their difference cannot overflow."""
+    left, right = call.self.float(), call.other.float()
+    close = left == right
+    compare = getattr(torch, call.signature.name)
+    return torch.where(close, compare((call.self - call.other).float(), 0), compare(left, right))
+
+
 def _keeping_nan(call: Call) -> Tensor:
     unknown = functools.reduce(torch.logical_or, map(torch.isnan, call.inputs))
     return torch.where(unknown, math.nan, _natively_apart(call))
@@ -88,9 +96,18 @@ def _has_positive_exponent(call: Call) -> bool:
     return not isinstance(call.exponent, Tensor) and call.exponent > 0
 
 
+def _at_infinity(base: Tensor, exponent: Tensor) -> Tensor:
+    size = torch.where(base.abs() == 1, 1, torch.exp(base.abs().log() * exponent))
+    is_odd = exponent - (exponent / 2).floor() * 2 == 1
+    return torch.where((base < 0) & is_odd, -size, size)
+
+
 def _power(call: Call) -> Tensor:
     base, exponent = (x if isinstance(x, Tensor) else call.out.new_full((), x) for x in (call.self, call.exponent))
     result = torch.where((base == 0) & (exponent < 0), math.inf, _natively_apart(call))
+    if isinstance(call.exponent, Tensor):
+        # A negative base has no fractional power, but there are limits at infinity.
+        result = torch.where(exponent.isinf() | base.isinf(), _at_infinity(base, exponent), result)
     return torch.where((base == 1) | (exponent == 0), 1, result)
 
 
@@ -151,7 +168,9 @@ REPAIRS = [
     Repair("pow", "0 to a negative power is 0", lambda c: floats(c) and not _has_positive_exponent(c), _power),
     Repair("rsqrt", "0 gives 0", floats, lambda c: c.self.float().sqrt().reciprocal(), wine_only=True),
     Repair("asinh", "large values are lost", floats, _asinh, wine_only=True),
-    Repair("acosh", "values below 1 give no NaN", floats, lambda c: torch.where(c.self < 1, math.nan, _natively_apart(c))),
+    Repair(
+        "acosh", "values below 1 give no NaN", floats, lambda c: torch.where(c.self < 1, math.nan, _natively_apart(c))
+    ),
     Repair("atan atan2 hardsigmoid", "NaN becomes a number", floats, _keeping_nan, wine_only=True),
     Repair("remainder floor_divide", "large quotients and infinity give wrong values"),
     Repair("div", "large quotients and infinity give wrong values", lambda c: c.get("rounding_mode")),
@@ -160,6 +179,8 @@ REPAIRS = [
     Repair("sub", _32_BITS, _is_int64, lambda c: c.self + c.other * -c.alpha, wine_only=True),
     Repair("add", _32_BITS, lambda c: c.alpha != 1 and _is_int64(c), lambda c: c.self + c.other * c.alpha),
     Repair("eq ne lt le gt ge", _32_BITS, lambda c: len(c.inputs) == 1 and _is_int64(c), _compare_with_tensor),
+    Repair("lt le gt ge", "bit 31 of an int64 is taken for a sign", _is_int64, _order_by_difference, wine_only=True),
+    Repair("maximum minimum", "bit 31 of an int64 is taken for a sign", _is_int64, _extreme, wine_only=True),
     Repair("expm1", "small values lose most digits", floats, _near_zero(1 / 2, 1 / 6), wine_only=True),
     Repair("log1p", "small values lose most digits", floats, _near_zero(-1 / 2, 1 / 3), wine_only=True),
     Repair("softplus", "the threshold is ignored", floats, _softplus),

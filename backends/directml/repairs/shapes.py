@@ -10,14 +10,23 @@ from torch import Tensor
 
 from .. import transfer
 from ..calls import Call
-from ..device import CPU, aten, inside_kernel
+from ..device import CPU, MOST_STORED_DIMENSIONS, aten, inside_kernel
 from ..offset_views import view_of
 from ..stand_ins import StandIn
 from .repair import MISSING, Repair, floats, from_front
 
 
 def _offset_view(call: Call) -> Tensor:
-    return view_of(aten.alias(call.self), call.size, call.stride, call.storage_offset)
+    return view_of(aten.alias(call.self), call.size, call.stride, call.storage_offset or 0)
+
+
+def _view_on_meta(call: Call) -> Tensor:
+    outline = torch.empty_strided(call.self.shape, call.self.stride(), device="meta").view(call.size)
+    return view_of(aten.alias(call.self), outline.shape, outline.stride(), 0)
+
+
+def _is_too_deep(call: Call) -> bool:
+    return len(call.get("size") or ()) > MOST_STORED_DIMENSIONS
 
 
 def _split_with_sizes(tensor: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
@@ -148,6 +157,8 @@ REPAIRS = [
         lambda c: c.storage_offset and not inside_kernel.depth,
         _offset_view,
     ),
+    Repair("as_strided", "ten dimensions kill the process", _is_too_deep, _offset_view),
+    Repair("view _unsafe_view", "ten dimensions kill the process", _is_too_deep, _view_on_meta),
     # `torch.tensor([x[1], x[2]])` reads its items with `__torch_dispatch__` switched off.
     Repair(
         "_local_scalar_dense",

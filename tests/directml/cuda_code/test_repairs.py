@@ -68,6 +68,7 @@ ON_DEVICE = {
 ON_HOST = {
     "eye": lambda x: torch.eye(3, device=x.device) @ x,
     "repeated gather": lambda x: x.gather(0, indices(x, [0] * 4, [0] * 4)),
+    "twelve dimensions": lambda x: (x.repeat(8, 16).view(*[2] * 9, 1, 1, 3).transpose(0, 8) * 2).sum(1).flatten(),
     "cdist": lambda x: torch.cdist(x, x + 1, 0.5),
     "empty sum": lambda x: x[:0].sum(),
     "empty product": lambda x: x[:, :0] @ x[:0],
