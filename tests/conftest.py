@@ -17,6 +17,7 @@ from devshim.hardware.machine import GPU_VARIABLES
 collect_ignore = ["cuda_code", "quantized_code", "directml/cuda_code"]
 # Where torch-directml is installed, programs run on it, and its own tests run too.
 BACKEND = "directml" if find_spec("torch_directml") else "cpu"
+BANNER = "devshim: using " + (".* with DirectML" if BACKEND != "cpu" else "the CPU, because that backend was asked for")
 cpu_backend = pytest.mark.skipif(BACKEND != "cpu", reason="it is about the CPU backend")
 if BACKEND != "directml":
     collect_ignore.append("directml")

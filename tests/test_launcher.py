@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import venv
 
 import pytest
-from conftest import DEVSHIM, ROOT
+from conftest import BANNER, DEVSHIM, ROOT
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -145,7 +146,7 @@ def test_a_command_does_not_inherit_ignored_signals(project):
 def test_one_line_names_the_device(project):
     child = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'pass'])"
     result = project.devshim("run", "-c", child)
-    assert (result.stdout, result.stderr) == ("", "devshim: using the CPU, because that backend was asked for\n")
+    assert result.stdout == "" and re.fullmatch(BANNER + "\n", result.stderr)
     assert project.devshim("run", "-c", "pass", env={"DEVSHIM_QUIET": "1"}).stderr == ""
 
 

@@ -1,6 +1,9 @@
 """`devshim.patch()` from inside a script or a notebook."""
 
+import re
+
 import pytest
+from conftest import BACKEND, BANNER
 
 USES_CUDA = """
 import torch.nn as nn
@@ -41,7 +44,8 @@ def test_the_rest_of_the_file_works(project, start):
     project.write("main.py", start + USES_CUDA)
     result = project.python("-W", "ignore", "main.py")
     assert result.stdout == "[1.0, 1.0] [2.0, 2.0]\n"
-    assert result.stderr == "devshim: using the CPU, because that backend was asked for\n"
+    untraced = "" if BACKEND == "cpu" else ".*torch.compile cannot trace.*\n"
+    assert re.fullmatch(f"{BANNER}\n{untraced}", result.stderr)
 
 
 def test_it_says_what_it_could_not_reach_and_runs_nothing_again(project):
@@ -59,7 +63,7 @@ def test_it_says_what_it_could_not_reach_and_runs_nothing_again(project):
         """,
     )
     result = project.python("main.py")
-    assert result.stdout == "imported\n1 cpu\n"
+    assert result.stdout == f"imported\n1 {'cpu' if BACKEND == 'cpu' else 'privateuseone:0'}\n"
     (notice,) = result.stderr.splitlines()
     assert "not rewritten: early;" in notice and "main.py:6" in notice and "devshim run" in notice
 
@@ -80,7 +84,7 @@ def test_it_reaches_children(project):
         """,
     )
     result = project.python("main.py")
-    assert result.stdout == "True\n" and result.stderr.count("using the CPU") == 1
+    assert result.stdout == "True\n" and len(re.findall(BANNER, result.stderr)) == 1
 
 
 def test_unpatch_puts_everything_back(project):

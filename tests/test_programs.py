@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from conftest import cpu_backend
 from devshim.backends.cpu.processor import slow_dtypes
 
 slow_float16 = pytest.mark.skipif(torch.float16 not in slow_dtypes(), reason="this CPU is fast in float16")
@@ -30,6 +31,7 @@ print(loss.item().hex())
 """
 
 
+@cpu_backend
 def test_training_ends_with_exactly_the_loss_of_the_port(project):
     port = re.sub(r".*torch\.cuda.*\n|\.cuda\(\)|, pin_memory=True", "", TRAINING)
     project.write("port.py", re.sub(r'"cuda(:0)?"', '"cpu"', port))
@@ -50,6 +52,7 @@ def test_a_program_that_never_asks_for_cuda_runs_the_same(project):
     assert (ours.stdout, ours.stderr) == (project.python("main.py").stdout, "")
 
 
+@cpu_backend
 def test_a_float32_program_gets_no_kernels(project):
     result = project.script("""
         import torch
@@ -63,6 +66,7 @@ def test_a_float32_program_gets_no_kernels(project):
     assert result.stdout == "False\nTrue\n"
 
 
+@cpu_backend
 @slow_float16
 @pytest.mark.parametrize(
     ("lines", "words"),
@@ -82,6 +86,7 @@ def test_a_change_of_precision_is_said_once_or_stops_a_strict_run(project, lines
     assert strict.returncode == 1 and "leave out --strict" in strict.stderr
 
 
+@cpu_backend
 def test_autocast_stays_16_bit_on_a_cpu_that_is_fast_in_it(project):
     result = project.script("""
         import torch, devshim.backends.cpu.processor as processor

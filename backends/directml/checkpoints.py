@@ -37,7 +37,7 @@ def place_storage(storage: Any) -> Any:
     return storage
 
 
-def _attributes(storage: Any) -> dict[str, Any]:
+def _attributes(storage: Any) -> Any:
     return vars(getattr(storage, "_untyped_storage", storage))
 
 
@@ -123,7 +123,7 @@ def _send_copies_to_other_processes(patcher: Patcher) -> None:
         if not device.holds(tensor):
             return native(tensor)
         report_compromise("DirectML cannot share a tensor between processes, so the other process gets a copy")
-        return tensor.__reduce_ex__(2)  # type: ignore[no-untyped-call]
+        return tensor.__reduce_ex__(2)
 
     for kind in (Tensor, torch.nn.Parameter, HostTensor, OffsetView):
         ForkingPickler.register(kind, reduce)

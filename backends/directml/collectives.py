@@ -39,7 +39,7 @@ def run_collective(name: str, /, *args: Any) -> Any:
     if name.removeprefix("c10d::") in _READ_ONLY:
         return result
     work = result[-1] if isinstance(result, tuple) else result
-    torch.distributed.Work.unbox(work).wait()  # type: ignore[attr-defined]
+    torch.distributed.Work.unbox(work).wait()
     for tensor, host in originals.values():
         tensor.data.copy_(host)
     return map_tensors(lambda host: originals.get(id(host), (host,))[0], result)

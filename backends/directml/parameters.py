@@ -62,7 +62,7 @@ def _become(old: Tensor, new: Tensor) -> None:
     """Give `old` the values, device and gradient of `new`, which is not used again."""
     hooks = {name: getattr(old, name) for name in _HOOKS}
     is_parameter = isinstance(old, nn.Parameter)
-    torch._C._swap_tensor_impl(old, new)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(old, new)
     if isinstance(old, StandIn):
         for name in (*type(old).__annotations__, "_is_param"):
             vars(old).pop(name, None)

@@ -31,7 +31,7 @@ class StandIn(Tensor):
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shown = repr(self.detach().cpu())[:-1] + f", device='{self.device}'"
         if self.grad_fn is not None:
             return f"{shown}, grad_fn=<{type(self.grad_fn).__name__}>)"
@@ -66,7 +66,7 @@ class HostTensor(StandIn):
     mirror: Mirror | None
 
     def __new__(cls, host: Tensor, mirror: Mirror | None = None) -> HostTensor:
-        geometry = {} if host.is_sparse else {"strides": host.stride(), "storage_offset": host.storage_offset()}
+        geometry: Any = {} if host.is_sparse else {"strides": host.stride(), "storage_offset": host.storage_offset()}
         tensor: HostTensor = Tensor._make_wrapper_subclass(
             cls, host.shape, dtype=host.dtype, layout=host.layout, device=device.current(), **geometry
         )

@@ -27,7 +27,7 @@ def install(patcher: Patcher) -> None:
         module = native_load(f, "cpu" if to_device else map_location, *args, **kwargs)
         return module.cuda() if to_device else module
 
-    for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
+    for kind in (torch.jit.ScriptModule, torch.jit._script.RecursiveScriptModule):
         for name in ("save", "save_to_buffer"):
             _save_from_host(patcher, kind, name)
 

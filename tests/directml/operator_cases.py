@@ -67,6 +67,8 @@ def _samples(op, settings):
     lacks_form = {"inplace": op.inplace_variant is None, "out": not op.supports_out}.get(settings.form)
     if ("conv" in op.name or "pool" in op.name) and not (dtype.is_floating_point or dtype.is_complex):
         return []  # CUDA has none of these for integers either.
+    if op.name == "_softmax_backward_data" and settings.form == "views":
+        return []  # The CPU's own answer changes with the strides.
     if lacks_form or dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(settings.seed)

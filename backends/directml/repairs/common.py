@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import device, fallback, transfer
 from ..allocation import stored_dtype
-from ..calls import Call, Signature, map_tensors
+from ..calls import Call, Signature, map_tensors, tensors_in
 from ..device import FLOATS, INTEGERS
 from . import many_dimensions
 from .repair import Repair
@@ -28,20 +28,26 @@ _POINTWISE = frozenset("floor_divide rsub".split())
 
 _MOVING = """
     _local_scalar_dense cat where fill zero equal index index_select gather embedding masked_fill flip repeat tril triu
-    constant_pad_nd _index_put_impl scatter masked_select nonzero random randperm bernoulli arange
+    constant_pad_nd _index_put_impl scatter masked_select nonzero random randperm bernoulli
 """
 _COMPARING = "eq ne lt le gt ge logical_and logical_or logical_xor logical_not all any isnan isinf"
 _BITWISE = "bitwise_and bitwise_or bitwise_xor bitwise_not"
-_ARITHMETIC = "add sub rsub mul neg abs sign maximum minimum sum cumsum max min amax argmax argmin"
+_ARITHMETIC = "add sub rsub mul neg abs sign maximum minimum sum cumsum max min amax argmax argmin arange"
 # The kernels that are exact for a type of integer. The rest go through float32 or 32 bits, or refuse.
 _EXACT = {
-    torch.bool: frozenset(f"{_MOVING} {_COMPARING} {_BITWISE}".split()),
-    **dict.fromkeys(INTEGERS - {torch.bool}, frozenset(f"{_MOVING} {_COMPARING} {_BITWISE} {_ARITHMETIC}".split())),
+    dtype: frozenset(f"{_MOVING} {_COMPARING} {_BITWISE} {_ARITHMETIC if dtype.itemsize >= 4 else ''}".split())
+    for dtype in INTEGERS
 }
+_READ_STRIDES = frozenset(
+    f"""
+    {_COMPARING} {_BITWISE} add sub mul div neg where fill zero sum mean cat mm addmm bmm
+    _local_scalar_dense index _index_put_impl constant_pad_nd
+    """.split()
+)
 # In float16 these lose nothing, or sum in float32 themselves.
 _SOUND_IN_FLOAT16 = frozenset(
     f"""
-    {_MOVING} {_COMPARING} add sub mul div neg abs relu maximum minimum max min amax argmax argmin sort topk
+    {_MOVING} {_COMPARING} arange add sub mul div neg abs relu maximum minimum max min amax argmax argmin sort topk
     mm bmm addmm baddbmm convolution_overrideable convolution_backward_overrideable uniform normal exponential
     threshold_backward max_pool2d_with_indices upsample_nearest2d
     """.split()
@@ -61,8 +67,8 @@ def first(signature: Signature, family: str) -> list[Repair]:
         rows.append(many_dimensions.repair_for(family, is_pointwise(signature)))
     if is_pointwise(signature):
         rows.append(_MIXED_TYPES)
-    if "backward" in family:
-        rows.append(_STRIDED_GRADIENT)
+    if family not in _READ_STRIDES:
+        rows.append(_STRIDED)
     if signature.results:
         rows.append(_INT64_VIEW)
     return rows
@@ -176,8 +182,15 @@ def _widest(number: Any) -> torch.dtype | None:
     return torch.float64 if isinstance(number, float) else None
 
 
+@functools.cache
+def _copyable(signature: Signature) -> list[str]:
+    """All but running statistics, whose update would be lost in a copy."""
+    return [name for name in signature.tensors if name in signature.results or name not in signature.written]
+
+
 def _made_contiguous(call: Call) -> Any:
-    return call.again(**{name: map_tensors(Tensor.contiguous, call.arguments[name]) for name in call.signature.tensors})
+    names = _copyable(call.signature)
+    return call.again(**{name: map_tensors(Tensor.contiguous, call.arguments[name]) for name in names})
 
 
 def _through_a_copy(call: Call) -> Any:
@@ -238,10 +251,10 @@ _POINTWISE_OUT = Repair(
 )
 _UNSIZED_OUT = Repair("", "out= is not resized", lambda c: not c.outputs[0].numel(), _resize_outs)
 _MIXED_TYPES = Repair("", "types are not promoted: float * bool is bool", _has_mixed_types, _promote)
-_STRIDED_GRADIENT = Repair(
+_STRIDED = Repair(
     "",
-    "backward kernels take every tensor for contiguous",
-    lambda c: not all(tensor.is_contiguous() for tensor in c.inputs + c.outputs),
+    "many kernels take every tensor for contiguous",
+    lambda c: not all(t.is_contiguous() for t in tensors_in([c.arguments[name] for name in _copyable(c.signature)])),
     _made_contiguous,
 )
 _INT64_VIEW = Repair(

@@ -24,7 +24,7 @@ def _depth_as_channels(volumes: Tensor, taps: int, stride: int, dilation: int) -
 
 
 def _as_volumes(planes: Tensor, count: int) -> Tensor:
-    return planes.unflatten(0, (count, -1)).transpose(1, 2).contiguous()
+    return torch.unflatten(planes, 0, (count, -1)).transpose(1, 2).contiguous()
 
 
 def _pad_depth(volumes: Tensor, before: int, after: int) -> Tensor:
@@ -81,7 +81,7 @@ def _transposed_with_output_padding(
 
 
 def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    """DirectML refuses groups that change the number of channels."""
+    """DirectML refuses groups in a transposed convolution."""
     *shared, groups = settings
     biases = [None] * groups if bias is None else bias.chunk(groups)
     parts = zip(input.chunk(groups, 1), weight.chunk(groups), biases, strict=True)
@@ -92,7 +92,7 @@ def _convolution(input: Tensor, weight: Tensor, *settings: Any) -> Any:
     if weight.dim() == 5 and input.numel():
         return _convolve_volumes(input, weight, *settings)
     *_, transposed, output_padding, groups = settings
-    if transposed and groups > 1 and weight.size(0) != weight.size(1) * groups:
+    if transposed and groups > 1:
         return _transposed_by_group(input, weight, *settings)
     if transposed and any(output_padding):
         return _transposed_with_output_padding(input, weight, *settings)

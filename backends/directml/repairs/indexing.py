@@ -16,7 +16,7 @@ def _masked_fill(call: Call) -> Tensor:
 
 
 def _broadcast_mask(call: Call) -> Tensor:
-    values, mask = torch.broadcast_tensors(call.self, call.mask)  # type: ignore[no-untyped-call]
+    values, mask = torch.broadcast_tensors(call.self, call.mask)
     return call.again(self=values.contiguous(), mask=mask.contiguous())  # type: ignore[no-any-return]
 
 

@@ -36,7 +36,7 @@ def _fresh_outs(call: Call, shape: list[int]) -> dict[str, Tensor]:
 
 
 def _flattened(call: Call) -> Any:
-    shape = torch.broadcast_tensors(*call.inputs)[0].shape  # type: ignore[no-untyped-call]
+    shape = torch.broadcast_tensors(*call.inputs)[0].shape
 
     def flatten(tensor: Tensor) -> Tensor:
         return tensor.expand(shape).reshape(-1) if tensor.dim() else tensor

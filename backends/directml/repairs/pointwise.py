@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,7 +88,7 @@ def _natively_apart(call: Call, /, **changes: Tensor) -> Tensor:
     return call.natively(**changes, out=torch.empty_like(call.out))  # type: ignore[no-any-return]
 
 
-def _asinh(call: Call) -> Tensor:
+def _asinh(call: Call) -> Any:
     size = call.self.abs()
     return torch.where(size > 100, size.log() + math.log(2), _natively_apart(call, self=size)) * call.self.sign()
 
@@ -99,7 +100,7 @@ def _has_positive_exponent(call: Call) -> bool:
 def _at_infinity(base: Tensor, exponent: Tensor) -> Tensor:
     size = torch.where(base.abs() == 1, 1, torch.exp(base.abs().log() * exponent))
     is_odd = exponent - (exponent / 2).floor() * 2 == 1
-    return torch.where((base < 0) & is_odd, -size, size)
+    return torch.where(base.isnan() | exponent.isnan(), math.nan, torch.where((base < 0) & is_odd, -size, size))
 
 
 def _power(call: Call) -> Tensor:
@@ -116,7 +117,7 @@ def _extreme(call: Call) -> Tensor:
     return torch.where(keeps | call.self.isnan(), call.self, call.other)
 
 
-def _small_power(call: Call) -> Tensor:
+def _small_power(call: Call) -> Any:
     return functools.reduce(torch.mul, [call.self] * int(call.exponent))
 
 

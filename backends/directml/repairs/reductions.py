@@ -70,7 +70,12 @@ def _extreme_and_position(call: Call) -> tuple[Tensor, Tensor]:
 
 
 REPAIRS = [
-    Repair("sum", "it works on the CPU", lambda c: c.self.dtype is torch.bool, lambda c: c.again(self=c.self.int())),
+    Repair(
+        "sum cumsum",
+        "narrow integers are refused, or summed on the CPU",
+        lambda c: c.out.dtype is torch.int64 and c.self.dtype is not torch.int64,
+        lambda c: c.again(self=c.self.long()),
+    ),
     Repair("any all", "it works on the CPU", lambda c: c.get("dim") != [], _any),
     Repair(
         "max min sort topk cumsum prod",
