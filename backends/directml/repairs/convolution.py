@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..device import aten
 from .repair import per_dimension
-
-Sizes = Sequence[int]
 
 
 def _depth_as_channels(volumes: Tensor, taps: int, stride: int, dilation: int) -> Tensor:
@@ -31,20 +30,17 @@ def _pad_depth(volumes: Tensor, before: int, after: int) -> Tensor:
     return functional.pad(volumes, (0, 0, 0, 0, before, after)) if before or after else volumes
 
 
-def _convolve_volumes(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-) -> Tensor:
-    stride, padding, dilation, output_padding = (
-        per_dimension(sizes, 3) for sizes in (stride, padding, dilation, output_padding)
-    )
+class _Settings(NamedTuple):
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+
+def _convolve_volumes(input: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = settings
     taps = weight.size(2)
     if transposed:
         # Along the depth this is an ordinary convolution, with the taps reversed, of the input spread out by zeros.
@@ -61,42 +57,31 @@ def _convolve_volumes(
     return _as_volumes(result, len(input))
 
 
-def _transposed_with_output_padding(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-) -> Tensor:
+def _transposed_with_output_padding(input: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
     """DirectML leaves the output padding blank, though part of it lies under the kernel. Crop the full result."""
-    count = weight.dim() - 2
-    whole = torch.convolution(input, weight, None, stride, [0] * count, dilation, True, [0] * count, groups)
-    edges = zip(per_dimension(padding, count)[::-1], per_dimension(output_padding, count)[::-1], strict=True)
+    none = [0] * len(settings.padding)
+    whole = torch.convolution(input, weight, None, *settings._replace(padding=none, output_padding=none))
+    edges = zip(settings.padding[::-1], settings.output_padding[::-1], strict=True)
     result = functional.pad(whole, [width for cut, extra in edges for width in (-cut, extra - cut)])
-    return result if bias is None else result + bias.view(-1, *[1] * count)
+    return result if bias is None else result + bias.view(-1, *[1] * len(none))
 
 
-def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
     """DirectML refuses groups in a transposed convolution."""
-    *shared, groups = settings
-    biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = zip(input.chunk(groups, 1), weight.chunk(groups), biases, strict=True)
-    return torch.cat([torch.ops.aten.convolution(*part, *shared, 1) for part in parts], 1)
+    biases = [None] * settings.groups if bias is None else bias.chunk(settings.groups)
+    parts = zip(input.chunk(settings.groups, 1), weight.chunk(settings.groups), biases, strict=True)
+    return torch.cat([torch.convolution(*part, *settings._replace(groups=1)) for part in parts], 1)
 
 
-def _convolution(input: Tensor, weight: Tensor, *settings: Any) -> Any:
+def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *given: Any) -> Any:
+    settings = _Settings._make(per_dimension(x, weight.dim() - 2) if isinstance(x, list) else x for x in given)
     if weight.dim() == 5 and input.numel():
-        return _convolve_volumes(input, weight, *settings)
-    *_, transposed, output_padding, groups = settings
-    if transposed and groups > 1:
-        return _transposed_by_group(input, weight, *settings)
-    if transposed and any(output_padding):
-        return _transposed_with_output_padding(input, weight, *settings)
-    return torch.ops.aten.convolution.default._op_dk(torch._C.DispatchKey.Autograd, input, weight, *settings)
+        return _convolve_volumes(input, weight, bias, settings)
+    if settings.transposed and settings.groups > 1:
+        return _transposed_by_group(input, weight, bias, settings)
+    if settings.transposed and any(settings.output_padding):
+        return _transposed_with_output_padding(input, weight, bias, settings)
+    return aten.convolution.default._op_dk(torch._C.DispatchKey.Autograd, input, weight, bias, *given)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {"convolution": _convolution}
