@@ -15,6 +15,9 @@ from types import CodeType, FrameType, TracebackType
 
 from devshim.rewrite import loader, scope
 
+# Python imports the main module from these. On Windows a command such as torchrun.exe is a zip file too.
+_ARCHIVES = (".zip", ".pyz", ".exe")
+
 
 class _Finished(SystemExit):
     """Leaves the original script's frame without running it."""
@@ -30,7 +33,7 @@ def intercept() -> None:
             return
         # Python cannot be asked for the source afterwards. It now finds an empty script.
         piped = sys.stdin.buffer.read()
-    elif sys.argv[0] != "-c" and (os.path.isdir(sys.argv[0]) or sys.argv[0].endswith((".zip", ".pyz"))):
+    elif sys.argv[0] != "-c" and (os.path.isdir(sys.argv[0]) or sys.argv[0].lower().endswith(_ARCHIVES)):
         return
     previous = sys.getprofile()
 
