@@ -11,10 +11,12 @@ from torch import Tensor
 from devshim.errors import DevshimError
 from devshim.kernels import operators, product
 from devshim.kernels.formats import RowwiseWeight
+from devshim.kernels.weight import wrapped
 from devshim.notices import located
 from devshim.patcher import Patcher
 from devshim.state import state
 
+_ROWS_AT_ONCE = 512
 _SIGNATURES = ({"W8A16Linear", "extract_weight_to_half"}, {"QLinear", "quant4", "dequant4"})
 
 
@@ -37,7 +39,9 @@ def _compress_int4_weight(weight: Tensor) -> Tensor:
     if weight.dtype is not torch.int8 or weight.dim() != 2 or weight.shape[1] % 2:
         found = f"{weight.dtype} of the shape {list(weight.shape)}"
         raise DevshimError(located(f"4-bit packing needs an int8 matrix of even width, and got {found}; use 8 bits"))
-    return weight[:, 0::2] * 16 + weight[:, 1::2].bitwise_and(15)
+    # In floats, since DirectML has no int8 arithmetic.
+    parts = (rows.float() for rows in weight.split(_ROWS_AT_ONCE))
+    return torch.cat([(rows[:, 0::2] * 16 + wrapped(rows[:, 1::2], 16)).to(torch.int8) for rows in parts])
 
 
 def _extract_weight_to_half(weight: Tensor, scale_list: Tensor, source_bit_width: int) -> Tensor:
