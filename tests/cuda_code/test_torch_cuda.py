@@ -23,6 +23,8 @@ ARGUMENTS = {
     "stream": None,
     "fraction": 0.5,
     "res": 0,
+    "streams": [None],
+    "fn": lambda *inputs: None,
     "debug_mode": 0,
     "obj": torch.ones(1),
     "new_state": torch.get_rng_state(),
