@@ -209,7 +209,8 @@ def test_torch_compile_under_run_with_no_compiler(project):
         env={"CXX": "/absent/c++"},
     )
     assert result.stdout == "honoured\n21 21\na typing mistake is still an error\n"
-    for name in ("inductor", "tensorrt", "cudagraphs", "onnxrt", "nvfuser", "tvm", "openxla", "ts"):
+    broken_ts = ["ts"] if torch.__version__ < "2.16" else []
+    for name in ("inductor", "tensorrt", "cudagraphs", "onnxrt", "nvfuser", "tvm", "openxla", *broken_ts):
         assert result.stderr.count(f'backend "{name}" cannot be used here') == 1
     assert result.stderr.count('mode="reduce-overhead" is for GPUs') == 1
     assert "compiled graphs:" in result.stderr and "no C++ compiler was found" in result.stderr

@@ -32,6 +32,7 @@ _REFUSED_BECAUSE = {
     "reads NVIDIA's own sensors": "clock_rate memory_usage power_draw temperature utilization",
     "works on CUDA's caching allocator": """
         caching_allocator_alloc caching_allocator_delete change_current_allocator CUDAPluggableAllocator
+        HostMemPool LocalizedAllocator
         MemPool MemPoolContext get_allocator_backend memory_snapshot host_memory_stats host_memory_stats_as_nested_dict
     """,
     "inspects a graph inside NVIDIA's driver": "export_dot export_graph_data",

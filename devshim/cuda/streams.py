@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -104,6 +105,14 @@ class StreamContext:
 
 def stream(stream: Stream | None) -> StreamContext:
     return StreamContext(stream)
+
+
+def execute_on_streams(streams: Sequence[Stream], fn: Callable[..., Any], *inputs: Sequence[Any]) -> list[Any]:
+    results = []
+    for each, *arguments in zip(streams, *inputs, strict=True):
+        with StreamContext(each):
+            results.append(fn(*arguments))
+    return results
 
 
 def set_stream(stream: Stream | None) -> None:

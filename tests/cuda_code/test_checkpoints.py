@@ -33,6 +33,8 @@ def saved_on_a_gpu(value, **options):
     ],
 )
 def test_every_map_location(map_location, weights_only, zipped, on_device):
+    if weights_only and not zipped and torch.__version__ >= "2.16":
+        pytest.skip("this torch refuses the old format")
     base = torch.arange(4.0)
     file = saved_on_a_gpu({"base": base, "view": base[2:]}, _use_new_zipfile_serialization=zipped)
     loaded = torch.load(file, map_location=map_location, weights_only=weights_only)

@@ -70,6 +70,8 @@ def fresh_dynamo():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_compiles_to_one_graph_and_only_once(name):
+    if name == "contexts" and torch.__version__ >= "2.16":
+        pytest.skip("this Dynamo cannot trace torch.cuda.amp.autocast, without devshim either")
     if name == "scopes" and torch.__version__ < "2.5":
         pytest.skip("this Dynamo cannot trace the real torch.cuda.device either")
     function, x = FUNCTIONS[name], torch.ones(2).cuda()
