@@ -6,8 +6,10 @@ provider for the GPU. Anything else runs uncompiled.
 
 from __future__ import annotations
 
+import builtins
 import threading
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -33,7 +35,12 @@ class Inference:
     def __init__(self, module: nn.Module) -> None:
         self._module, self._lock = module, threading.Lock()
         self._settings = read_settings(None, {"engines": "onnxruntime"})
-        self._traced = torch._dynamo.optimize(self._route, nopython=True, dynamic=False)(module)
+        # Dynamo keeps its graphs, and its mark to skip, on a code object. Each module gets one of its own.
+        call = FunctionType(
+            _call.__code__.replace(co_name=type(module).__name__),
+            {"__builtins__": vars(builtins), "__name__": "compiled"},
+        )
+        self._traced = torch._dynamo.optimize(self._route, nopython=True, dynamic=False)(call)
         self._routes: list[Route] = []
         self._is_off = False
         # For each weight, its values on the device and on the host.
@@ -87,7 +94,7 @@ class Inference:
         attributes = [_attributes(layer) for layer in layers]
         on_host = {name: copy for name, (_, copy) in self._copies.items()}
         with torch.no_grad(), torch._dynamo.config.patch(disable=False), swapped_state(self._module, on_host):
-            result = self._traced(*args, **kwargs)
+            result = self._traced(self._module, args, kwargs)
             replaced = any(tensor is not on_host.get(name) for name, tensor in state_of(self._module).items())
         if any([_restore(layer, before) for layer, before in zip(layers, attributes, strict=True)]) or replaced:  # noqa: C419
             raise Unsuited("the module changes its own attributes")
@@ -113,6 +120,10 @@ class Inference:
         for route in self._routes:
             route.engine, route.reasons, route.frozen_weights = UNCHANGED, {"onnxruntime": reason}, 0
         say_once(f"{name} runs uncompiled, as onnxruntime cannot serve it: {reason}")
+
+
+def _call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module(*args, **kwargs)
 
 
 def _alike(weight: Tensor, kept: Tensor) -> bool:

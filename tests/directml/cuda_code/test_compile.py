@@ -74,10 +74,12 @@ class Branches(nn.Module):
         return x + 1 if x.sum() > 1e9 else x - 1
 
 
-@pytest.mark.parametrize("kind", [Counts, Remembers, Branches])
-def test_a_module_that_onnxruntime_cannot_serve_is_still_right(x, kind):
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(Counts, "writes to its inputs"), (Remembers, "changes its own"), (Branches, "control flow")]
+)
+def test_a_module_that_onnxruntime_cannot_serve_is_still_right(x, kind, reason):
     compiled, plain = torch.compile(kind().cuda().eval()), kind().cuda().eval()
     with torch.no_grad():
         for _ in range(2):
             assert_same(compiled(x), plain(x))
-    assert devshim.routes()[-1].engine == "unchanged" and devshim.routes()[-1].reasons["onnxruntime"]
+    assert devshim.routes()[-1].engine == "unchanged" and reason in devshim.routes()[-1].reasons["onnxruntime"]
