@@ -15,6 +15,9 @@
 /* Outputs are computed in strips. Inputs are stored in blocks, and a run of them is rounded with one step. */
 enum { STRIP = 64, LARGEST_BLOCK = 128, LONGEST_RUN = 1024, MOST_TOKENS_AT_ONCE = 256 };
 
+/* A line of AWQ has an eighth of the bytes of one of GPTQ, so its tasks are wider, to use more of each page. */
+enum { AWQ_WIDENING = 4 };
+
 /* Some tokens as integers. A token with large outliers has a second row, for what rounding left over. */
 typedef struct {
     const Weight *w;
@@ -26,7 +29,8 @@ typedef struct {
     int64_t block_stride;
     int16_t *values;
     float *steps;
-    /* What a weight of -8 throughout would give in each 32-bit lane. It takes the zero point out of unsigned products. */
+    /* What a weight of -8 throughout would give in each 32-bit lane. It takes the zero point out of unsigned
+       products. */
     __m256i *offsets;
     /* For each token its second row, or 0. */
     int32_t second_row[MOST_TOKENS_AT_ONCE];

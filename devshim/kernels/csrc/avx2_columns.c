@@ -21,7 +21,8 @@ AVX2 INLINE void add_gptq_block(const Rounded *x, int bits, const int16_t *value
         const uint8_t *words = packed + line * stride;
         __m256i pairs[2][8];
         UNROLLED for (int r = 0; r < 2; r++)
-            UNROLLED for (int i = 0; i < fields; i++) pairs[r][i] = broadcast_pair(values + 2 * ((line + r) * fields + i));
+            UNROLLED for (int i = 0; i < fields; i++)
+                pairs[r][i] = broadcast_pair(values + 2 * ((line + r) * fields + i));
         for (int64_t column = 0; column < span.count; column += 16) {
             UNROLLED for (int r = 0; r < 2; r++) prefetch(words, (r + 2) * stride + column * 4);
             UNROLLED for (int half = 0; half < 16; half += 8) {
@@ -46,7 +47,8 @@ AVX2 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t 
         for (int64_t column = 0; column < span.count; column += STRIP) {
             const uint8_t *words = packed + line * stride + column / 2;
             UNROLLED for (int r = 0; r < 4; r++) prefetch(words, (r + 8) * stride);
-            __m256i a = load(words), b = load(words + stride), c = load(words + 2 * stride), d = load(words + 3 * stride);
+            __m256i a = load(words), b = load(words + stride);
+            __m256i c = load(words + 2 * stride), d = load(words + 3 * stride);
             __m256i fronts[2] = {_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)};
             __m256i backs[2] = {_mm256_unpacklo_epi16(c, d), _mm256_unpackhi_epi16(c, d)};
             UNROLLED for (int i = 0; i < 8; i++) {
@@ -85,7 +87,8 @@ AVX2 INLINE void add_blocks(const Rounded *x, int bits, Span span, float *totals
             for (int64_t i = 0; i < span.count; i += 8) {
                 prefetch(w->scales.data, (entry + w->outputs + i) * type_size(w->scale_type));
                 prefetch(w->zeros.data, ((entry + w->outputs + i) >> 3) * bits);
-                __m256i part = _mm256_sub_epi32(load(parts + i), _mm256_mullo_epi32(load_zeros(w, bits, entry + i), sum));
+                __m256i zeros = load_zeros(w, bits, entry + i);
+                __m256i part = _mm256_sub_epi32(load(parts + i), _mm256_mullo_epi32(zeros, sum));
                 __m256 scale = _mm256_mul_ps(load_eight(w->scales.data, w->scale_type, entry + i), step);
                 float *total = totals + row * span.count + i;
                 _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(part), scale, _mm256_loadu_ps(total)));
@@ -107,7 +110,8 @@ AVX2 static void multiply_span(void *context, int64_t index, void *totals) {
 enum Status multiply_columns(Rounded *x) {
     int64_t outputs = x->w->outputs, threads = x->call->threads;
     /* Wide tasks, for long runs of memory, and the same number for each thread. */
-    int64_t tasks = threads * divide_up(outputs, threads * MOST_COLUMNS_PER_TASK);
+    int64_t most = MOST_COLUMNS_PER_TASK * (x->w->layout == AWQ ? AWQ_WIDENING : 1);
+    int64_t tasks = threads * divide_up(outputs, threads * most);
     Job job = {x, divide_up(outputs, tasks * STRIP) * STRIP};
     return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, (x->rows + 1) * job.width * 4);
 }

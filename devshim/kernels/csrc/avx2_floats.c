@@ -5,22 +5,26 @@
 #include "avx2.h"
 
 /* `first`, `count` and the block size are multiples of 32. */
-AVX2 void expand_codebook_avx2(const Weight *w, int64_t first, int64_t count, float *to) {
+AVX2 void expand_codebook_avx2(const Weight *weight, int64_t first, int64_t count, float *to) {
+    const Weight copy = *weight, *w = &copy; /* A copy, which the stores below cannot alias. */
     /* A byte shuffle looks up 32 codes at once, so each byte of the 16 floats gets a table of its own. */
-    uint8_t bytes[4][16];
-    for (int code = 0; code < 16; code++)
-        for (int byte = 0; byte < 4; byte++) bytes[byte][code] = w->table.data[4 * code + byte];
-    __m256i tables[4];
-    for (int byte = 0; byte < 4; byte++) tables[byte] = _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)bytes[byte]));
+    const __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m256i q[4];
+    UNROLLED for (int i = 0; i < 4; i++)
+        q[i] = _mm256_broadcastsi128_si256(_mm_shuffle_epi8(_mm_loadu_si128((__m128i *)w->table.data + i), by_byte));
+    __m256i a = _mm256_unpacklo_epi32(q[0], q[1]), b = _mm256_unpacklo_epi32(q[2], q[3]);
+    __m256i c = _mm256_unpackhi_epi32(q[0], q[1]), d = _mm256_unpackhi_epi32(q[2], q[3]);
+    const __m256i tables[4] = {_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d),
+                               _mm256_unpackhi_epi64(c, d)};
     /* Unpacking works within halves of a register. This deals out the bytes so that the floats end in order. */
     const __m256i deal = _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1, /**/
                                           2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
     const uint8_t *packed = w->packed.data;
     int64_t size = w->group_size, block = first / size;
     for (int64_t at = first; at < first + count; block++) {
+        prefetch(packed, (at >> 1) + 1024);
         __m256 scale = _mm256_set1_ps(block_scale(w, block));
         for (int64_t stop = smaller((block + 1) * size, first + count); at < stop; at += 32, to += 32) {
-            prefetch(packed, (at >> 1) + 1024);
             __m256i pairs = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(packed + (at >> 1))));
             pairs = _mm256_shuffle_epi8(pairs, deal);
             __m256i codes = _mm256_or_si256(_mm256_srli_epi16(pairs, 4), _mm256_slli_epi16(pairs, 8));

@@ -24,7 +24,9 @@ typedef struct {
     int64_t stride, run, done, left;
 } Upcoming;
 
-AVX2 INLINE __m256i *panel_at(Panel *panel, int64_t pair, int vector) { return &panel->weights[vector / 2][pair][vector % 2]; }
+AVX2 INLINE __m256i *panel_at(Panel *panel, int64_t pair, int vector) {
+    return &panel->weights[vector / 2][pair][vector % 2];
+}
 
 AVX2 INLINE void fill_from_rows(const Rounded *x, int bits, int64_t first, int64_t input, Panel *panel) {
     const Weight *w = x->w;
@@ -107,7 +109,8 @@ AVX2 static void copy_strip(const Weight *w, int64_t first, __m256i *strip) {
         }
 }
 
-/* For each pair of inputs, the 16-bit halves of a strip's words in turn. The spare line keeps strips in other cache sets. */
+/* For each pair of inputs, the 16-bit halves of a strip's words in turn. The spare line keeps strips in other cache
+   sets. */
 typedef struct {
     int64_t words[LARGEST_BLOCK / 2 + 1][VECTORS];
 } MixedStrip;
@@ -154,11 +157,14 @@ INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int6
     if (is_scattered(w)) return (Upcoming){0};
     if (!is_input_major(w)) {
         int64_t stride = w->inputs * w->bits / 8, run = divide_up(x->block * w->bits, 8 * 64);
-        return (Upcoming){base + span.first * stride + (input + 2 * x->block) * w->bits / 8, stride, run, 0, run * STRIP};
+        int64_t offset = span.first * stride + (input + 2 * x->block) * w->bits / 8;
+        return (Upcoming){base + offset, stride, run, 0, run * STRIP};
     }
     int64_t inputs_per_line = w->layout == AWQ ? 1 : 32 / w->bits, bits_per_output = inputs_per_line * w->bits;
-    int64_t lines = divide_up(x->block / inputs_per_line, span.count / STRIP), stride = w->outputs * bits_per_output / 8;
-    int64_t line = (input + x->block) / inputs_per_line + strip * lines, run = divide_up(span.count * bits_per_output, 8 * 64);
+    int64_t lines = divide_up(x->block / inputs_per_line, span.count / STRIP);
+    int64_t stride = w->outputs * bits_per_output / 8;
+    int64_t line = (input + x->block) / inputs_per_line + strip * lines;
+    int64_t run = divide_up(span.count * bits_per_output, 8 * 64);
     return (Upcoming){base + line * stride + span.first * bits_per_output / 8, stride, run, 0, run * lines};
 }
 
@@ -191,15 +197,18 @@ AVX2 INLINE void multiply_tile(const Rounded *x, int rows, int block, int64_t at
             UNROLLED for (int half = 0; half < 2; half++) {
                 float *total = totals + row * STRIP + 16 * part + 8 * half;
                 __m256 scale = _mm256_mul_ps(panel->scales[2 * part + half], _mm256_set1_ps(x->steps[at + row]));
-                _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[row][half]), scale, _mm256_loadu_ps(total)));
+                __m256 sum = _mm256_cvtepi32_ps(sums[row][half]);
+                _mm256_storeu_ps(total, _mm256_fmadd_ps(sum, scale, _mm256_loadu_ps(total)));
             }
     }
     *upcoming = next;
 }
 
-AVX2 INLINE void multiply_panel(const Rounded *x, int block, int64_t at, const Panel *panel, float *totals, Upcoming next) {
+AVX2 INLINE void multiply_panel(const Rounded *x, int block, int64_t at, const Panel *panel, float *totals,
+                                Upcoming next) {
     /* Tiles of nearly equal height: 4 and 4 are faster than 6 and 2. */
-    int tiles = (int)divide_up(x->rows, MOST_ROWS_AT_ONCE), height = (int)x->rows / tiles, taller = (int)x->rows % tiles;
+    int tiles = (int)divide_up(x->rows, MOST_ROWS_AT_ONCE), height = (int)x->rows / tiles;
+    int taller = (int)x->rows % tiles;
     for (int tile = 0; tile < tiles; tile++) {
         int rows = height + (tile < taller);
         switch (rows) {
@@ -244,6 +253,7 @@ enum Status multiply_panels(Rounded *x) {
     int64_t strips = 1, threads = x->call->threads;
     if (is_input_major(w) && !is_scattered(w)) { /* One strip of a line is too short a run of memory. */
         int64_t most = smaller(MOST_STRIPS_PER_TASK, TOTALS_BYTES / (x->rows * STRIP * 4));
+        if (w->layout == AWQ) most *= AWQ_WIDENING;
         strips = divide_up(w->outputs / STRIP, threads * divide_up(w->outputs / STRIP, threads * larger(most, 2)));
     }
     Job job = {x, strips * STRIP};

@@ -46,7 +46,8 @@ AVX2 INLINE void dot_streams(const Rounded *x, int bits, int block, int64_t firs
                         parts[s] = add_products(parts[s], weight_field(lanes, bits, i), load(values + 16 * i));
                 }
         }
-        UNROLLED for (int s = 0; s < STREAMS; s++) sums[s] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(parts[s]), step, sums[s]);
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            sums[s] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(parts[s]), step, sums[s]);
     }
     UNROLLED for (int s = 0; s < STREAMS; s++) totals[s * apart] = sum_lanes(sums[s]);
 }
@@ -82,7 +83,8 @@ AVX2 INLINE void dot_band(const Rounded *x, int bits, int block, int rows, int64
             dot_run(x, bits, block, rows, at, count, band + output * stride + input * bits / 8, ahead, sums[output]);
     }
     for (int r = 0; r < rows; r++)
-        for (int output = 0; output < BAND; output++) totals[r * OUTPUTS_PER_TASK + output] = sum_lanes(sums[output][r]);
+        for (int output = 0; output < BAND; output++)
+            totals[r * OUTPUTS_PER_TASK + output] = sum_lanes(sums[output][r]);
 }
 
 AVX2 INLINE void dot_span(const Rounded *x, int bits, int block, Span span, float *totals) {

@@ -4,7 +4,7 @@
 #include "kernel.h"
 
 /* Above MOST_TOKENS, BLAS on expanded tiles is faster. */
-enum { MOST_TOKENS = 12, PIECE = 4096, ROWS_PER_TASK = 32, ROW_PIECE = 1024, LANES = 16 };
+enum { MOST_TOKENS = 12, PIECE = 4096, ROWS_PER_TASK = 32, ROW_PIECE = 2048, LANES = 16 };
 
 typedef struct {
     const Weight *w;
