@@ -124,13 +124,17 @@ def onnxruntime_layers(inputs, outputs, count):
 
 def race(contenders, x, rounds):
     """Milliseconds a layer in each contender's best pass. The passes alternate."""
+    import torch
+
+    # One thread's own clock leaves out the time that other programs take.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(contenders, float("inf"))
     for _, (name, (one_pass, layers)) in itertools.product(range(rounds), contenders.items()):
         if name == "onnxruntime":
             time.sleep(0.02)  # Until torch's threads have stopped spinning.
-        start = time.perf_counter()
+        start = clock()
         one_pass(x)
-        best[name] = min(best[name], (time.perf_counter() - start) * 1e3 / layers)
+        best[name] = min(best[name], (clock() - start) * 1e3 / layers)
     return best
 
 

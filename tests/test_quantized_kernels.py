@@ -140,7 +140,12 @@ def test_opcheck_and_the_gradient(name):
 
 def test_it_compiles_into_one_graph():
     first, second = sample("int4", 64, 128), sample("gptq4", 32, 64)
-    compiled = torch.compile(lambda x: second(first(x).relu()), fullgraph=True, backend="aot_eager", dynamic=True)
+    rowwise, grouped = first.arguments, second.arguments
+
+    @torch.compile(fullgraph=True, backend="aot_eager", dynamic=True)
+    def compiled(x):
+        return operators.gptq_linear(operators.rowwise_linear(x, False, *rowwise).relu(), False, *grouped)
+
     for tokens in (2, 5):
         x = torch.randn(tokens, 128)
         assert relative_error(compiled(x), (x.double() @ first.matrix.T).relu() @ second.matrix.T) < 2e-4
