@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from torch import Tensor
 from devshim.engines import onnx_model
 from devshim.router.graph import Graph, Runner
 from devshim.router.settings import Settings
+from devshim.state import state
 
 _BEST_FIRST = [f"{name}ExecutionProvider" for name in ("CUDA", "MIGraphX", "Dml", "CPU")]
 # Shapes and the like must be in the model itself. The rest stays outside, as a model cannot pass 2 GB.
@@ -36,7 +38,12 @@ def has_gpu() -> bool:
 
 
 def _best_provider() -> str:
-    return next(name for name in _BEST_FIRST if name in _import().get_available_providers())
+    if state.options.backend == "cpu":
+        return _BEST_FIRST[-1]
+    # The true list. The one that programs see may have CUDA standing for another.
+    installed = inspect.unwrap(_import().get_available_providers)()
+    usable = _BEST_FIRST if torch.cuda.is_available() else _BEST_FIRST[1:]
+    return next(name for name in usable if name in installed)
 
 
 @functools.cache
