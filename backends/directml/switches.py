@@ -1,4 +1,4 @@
-"""Features of torch that only save time, and that DirectML cannot do. They are switched off."""
+"""Features of torch that change no result, and that DirectML cannot do. They are switched off, or done elsewhere."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from devshim.import_watch import ImportWatch
 from devshim.patcher import Patcher
 from devshim.state import state
 
+from . import device
+
 
 def install(patcher: Patcher, watch: ImportWatch) -> None:
     _infer_with_no_grad(patcher)
+    _print_from_host(patcher)
     for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
         _unfuse(patcher, optimizer)
     watch.after_import("torch._dynamo", lambda dynamo: _compile_nothing(patcher, dynamo))
@@ -25,6 +28,15 @@ def _infer_with_no_grad(patcher: Patcher) -> None:
     @patcher.replace(torch.inference_mode, "__enter__")
     def enter(self: Any) -> None:
         self._inference_mode_context = torch.set_grad_enabled(not self.mode)
+
+
+def _print_from_host(patcher: Patcher) -> None:
+    """torch would choose the digits on the device, in float64, and each step would count as a fallback."""
+    native: Any = torch._tensor_str._tensor_str
+
+    @patcher.replace(torch._tensor_str, "_tensor_str")
+    def format_values(tensor: torch.Tensor, indent: int) -> Any:
+        return native(tensor.detach().cpu() if device.holds(tensor) else tensor, indent)
 
 
 def _unfuse(patcher: Patcher, optimizer: type) -> None:

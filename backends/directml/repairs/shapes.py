@@ -134,6 +134,12 @@ def _is_uneven_padding(call: Call) -> bool:
     return len(set(call.padding)) > 1 or call.padding[0] <= 0 or call.self.dim() != len(call.padding) // 2 + 2
 
 
+def _eye(call: Call) -> Tensor:
+    columns = call.n if call.get("m") is None else call.m
+    rows, columns = (torch.arange(size, dtype=torch.int32, device=call.out.device) for size in (call.n, columns))
+    return rows[:, None] == columns
+
+
 def _cat(call: Call) -> Tensor:
     parts = [part.to(call.out.dtype) for part in call.tensors if part.numel()]
     return torch.cat(parts, call.dim)
@@ -189,6 +195,7 @@ REPAIRS = [
     ),
     Repair("repeat", "empty tensors raise", lambda c: 0 in c.repeats),
     Repair("repeat", "more than 4 dimensions are refused", lambda c: len(c.repeats) > 4, _repeat),
+    Repair("eye", MISSING, None, _eye),
     Repair("roll", MISSING, lambda c: c.self.numel() and c.self.dim(), _roll),
     Repair("constant_pad_nd", "an earlier call's value is used, and mixed signs are refused", None, _constant_pad),
     Repair(

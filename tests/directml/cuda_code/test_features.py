@@ -83,6 +83,11 @@ def test_autocast_under_the_devices_own_name():
         assert torch.equal(layer(x.half()), layer(x))
 
 
+def test_printing_is_no_fallback():
+    assert repr(torch.tensor([0.5, 2]).cuda()) == "tensor([0.5000, 2.0000], device='privateuseone:0')"
+    assert not fallbacks.counts
+
+
 def test_a_device_type_alone_is_the_device():
     x = torch.ones(1).cuda()
     assert (x + torch.ones(1, device=x.device.type)).item() == 2

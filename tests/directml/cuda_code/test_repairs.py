@@ -24,6 +24,7 @@ ON_DEVICE = {
     "float times bool": (lambda x: x * (x > 0), MATRIX),
     "the same in place": (lambda x: x.clone().mul_(x > 0), MATRIX),
     "full": (lambda x: torch.full((2,), 1.5, device=x.device), MATRIX),
+    "eye": (lambda x: torch.eye(2, 3, device=x.device) @ x, MATRIX),
     "1 - x": (lambda x: 1 - x, MATRIX),
     "bilinear": (lambda x: F.interpolate(x, (7, 4), mode="bilinear"), IMAGES),
     "bilinear corners": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True), IMAGES),
@@ -66,7 +67,6 @@ ON_DEVICE = {
     "frozen BatchNorm": (nn.BatchNorm2d(3).eval(), IMAGES),
 }
 ON_HOST = {
-    "eye": lambda x: torch.eye(3, device=x.device) @ x,
     "repeated gather": lambda x: x.gather(0, indices(x, [0] * 4, [0] * 4)),
     "twelve dimensions": lambda x: (x.repeat(8, 16).view(*[2] * 9, 1, 1, 3).transpose(0, 8) * 2).sum(1).flatten(),
     "cdist": lambda x: torch.cdist(x, x + 1, 0.5),
