@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,18 @@ def install(patcher: Patcher) -> None:
     # DistributedDataParallel calls them from C++, so they are caught in the dispatcher.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         dispatcher.register(patcher, key, kernels)
+    if sys.platform == "win32":
+        _meet_without_libuv(patcher)
+
+
+def _meet_without_libuv(patcher: Patcher) -> None:
+    """torch 2.4.1 asks for libuv by default, and its Windows build has none."""
+    native: Any = torch.distributed.TCPStore.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        native(self, *args, **{**kwargs, "use_libuv": False})
+
+    patcher.set(torch.distributed.TCPStore, "__init__", init)
 
 
 def run_collective(name: str, /, *args: Any) -> Any:

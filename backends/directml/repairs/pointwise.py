@@ -176,6 +176,7 @@ REPAIRS = [
     Repair("remainder floor_divide", "large quotients and infinity give wrong values"),
     Repair("div", "large quotients and infinity give wrong values", lambda c: c.get("rounding_mode")),
     Repair("isnan isinf", "integers are refused", lambda c: not floats(c), lambda c: torch.zeros_like(c.self).bool()),
+    Repair("mul", "bool is refused", lambda c: c.out.dtype is torch.bool, lambda c: c.self & c.other),
     Repair("neg", _32_BITS, _is_int64, lambda c: c.self * -1, wine_only=True),
     Repair("sub", _32_BITS, _is_int64, lambda c: c.self + c.other * -c.alpha, wine_only=True),
     Repair("add", _32_BITS, lambda c: c.alpha != 1 and _is_int64(c), lambda c: c.self + c.other * c.alpha),

@@ -52,6 +52,7 @@ ON_DEVICE = {
     "seven dimensions": (lambda x: (x.view(2, 3, 5, 1, 2, 1, 3).softmax(2) * 2).sum((1, 4)), IMAGES),
     "patches": (lambda x: x.view(2, 3, 5, 1, 2, 3).permute(0, 2, 4, 3, 5, 1).flatten(), IMAGES),
     "nine dimensions": (lambda x: x + x.permute(*range(8, -1, -1)), values(*[2] * 9)),
+    "isfinite": (torch.isfinite, EXTREMES),
     "NaN in relu": (torch.relu, EXTREMES),
     "NaN in clamp": (lambda x: x.clamp(min=0), EXTREMES),
     "NaN in max": (lambda x: torch.stack([x.max(), x.amin(0), x.argmax().float()]), EXTREMES),
