@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -48,6 +49,8 @@ def _adapt(onnxruntime: ModuleType, patcher: Patcher) -> None:
     # Programs look for CUDA in this list before they ask for it.
     @patcher.replace(onnxruntime, "get_available_providers")
     def get_available_providers() -> list[str]:
+        if str(sys._getframe(1).f_globals.get("__name__")).startswith(("devshim.", "onnxruntime.")):
+            return list(installed)
         stands_in = _CUDA not in installed and _best_provider(installed) != _CPU and not hiding_variable()
         return [_CUDA, *installed] if stands_in else list(installed)
 
