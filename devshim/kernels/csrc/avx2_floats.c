@@ -4,8 +4,8 @@
 #if HAS_AVX2_KERNELS
 #include "avx2.h"
 
-/* `first`, `count` and the block size are multiples of 32. */
-AVX2 void expand_codebook_avx2(const Weight *weight, int64_t first, int64_t count, float *to) {
+/* `first`, `count` and the block size are multiples of 32. The values go to `to`, or into a dot product with `x`. */
+AVX2 INLINE float decode(const Weight *weight, int64_t first, int64_t count, int is_dot, const float *x, float *to) {
     const Weight copy = *weight, *w = &copy; /* A copy, which the stores below cannot alias. */
     /* A byte shuffle looks up 32 codes at once, so each byte of the 16 floats gets a table of its own. */
     const __m128i by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
@@ -21,10 +21,11 @@ AVX2 void expand_codebook_avx2(const Weight *weight, int64_t first, int64_t coun
                                           2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
     const uint8_t *packed = w->packed.data;
     int64_t size = w->group_size, block = first / size;
+    __m256 total = _mm256_setzero_ps();
     for (int64_t at = first; at < first + count; block++) {
         prefetch(packed, (at >> 1) + 1024);
-        __m256 scale = _mm256_set1_ps(block_scale(w, block));
-        for (int64_t stop = smaller((block + 1) * size, first + count); at < stop; at += 32, to += 32) {
+        __m256 scale = _mm256_set1_ps(block_scale(w, block)), sum = _mm256_setzero_ps();
+        for (int64_t stop = smaller((block + 1) * size, first + count); at < stop; at += 32) {
             __m256i pairs = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(packed + (at >> 1))));
             pairs = _mm256_shuffle_epi8(pairs, deal);
             __m256i codes = _mm256_or_si256(_mm256_srli_epi16(pairs, 4), _mm256_slli_epi16(pairs, 8));
@@ -36,11 +37,27 @@ AVX2 void expand_codebook_avx2(const Weight *weight, int64_t first, int64_t coun
             UNROLLED for (int i = 0; i < 2; i++) {
                 __m256 front = _mm256_castsi256_ps(_mm256_unpacklo_epi16(low[i], high[i]));
                 __m256 back = _mm256_castsi256_ps(_mm256_unpackhi_epi16(low[i], high[i]));
-                _mm256_storeu_ps(to + 16 * i, _mm256_mul_ps(front, scale));
-                _mm256_storeu_ps(to + 16 * i + 8, _mm256_mul_ps(back, scale));
+                int64_t place = at - first + 16 * i;
+                if (is_dot) {
+                    sum = _mm256_fmadd_ps(front, _mm256_loadu_ps(x + place), sum);
+                    sum = _mm256_fmadd_ps(back, _mm256_loadu_ps(x + place + 8), sum);
+                } else {
+                    _mm256_storeu_ps(to + place, _mm256_mul_ps(front, scale));
+                    _mm256_storeu_ps(to + place + 8, _mm256_mul_ps(back, scale));
+                }
             }
         }
+        if (is_dot) total = _mm256_fmadd_ps(sum, scale, total);
     }
+    return sum_lanes(total);
+}
+
+AVX2 void expand_codebook_avx2(const Weight *w, int64_t first, int64_t count, float *to) {
+    decode(w, first, count, 0, NULL, to);
+}
+
+AVX2 float dot_codebook_avx2(const Weight *w, int64_t output, const float *x) {
+    return decode(w, output * w->inputs, w->inputs, 1, x, NULL);
 }
 
 /* `count` is a multiple of 32. */

@@ -32,6 +32,13 @@ static float dot(int64_t method, const float *a, const float *b, int64_t count) 
 
 static void add_rows(const Product *job, int64_t first, int64_t count, Scratch *scratch) {
     const Weight *w = job->w;
+#if HAS_AVX2_KERNELS
+    int is_round = w->layout == CODEBOOK && (w->inputs | w->group_size) % 32 == 0;
+    if (is_round && job->call->tokens == 1 && job->call->method != PORTABLE) {
+        for (int64_t row = 0; row < count; row++) scratch->totals[0][row] = dot_codebook_avx2(w, first + row, job->x);
+        return;
+    }
+#endif
     for (int64_t row = 0; row < count; row++)
         for (int64_t input = 0; input < w->inputs; input += ROW_PIECE) {
             Tile tile = {first + row, 1, input, smaller(ROW_PIECE, w->inputs - input)};
