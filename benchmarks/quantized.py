@@ -180,12 +180,12 @@ def measure(module, inputs, outputs, rounds):
 
 
 def time_bitsandbytes(inputs, outputs):
-    """Its own CPU path, in whichever dtype is faster."""
+    """Its own CPU path, computing in float32 (its default) and in float16."""
     import torch
 
     devshim.unpatch()
     layers = {dtype: in_turn([nf4_layer(inputs, outputs, dtype).eval()]) for dtype in (torch.float32, torch.float16)}
-    return min(race(layers, torch.randn(1, inputs).half(), 2).values())
+    return list(race(layers, torch.randn(1, inputs).half(), 2).values())
 
 
 def table(title, head, rows):
@@ -214,11 +214,10 @@ def report(times, bitsandbytes):
         for name in ("int4", "int8"):
             ratio = ms[name] / ms[f"read {name}"]
             cells += [f"{ms[f'read {name}']:.3g}", versus(ms[name], ratio, ratio <= 1.5)]
-        rows.append(
-            [f"{inputs} to {outputs}", *cells, f"{own:.3g}", versus(ms["NF4"], own / ms["NF4"], own >= 20 * ms["NF4"])]
-        )
+        slower = (versus(other, other / ms["NF4"], other >= 20 * ms["NF4"]) for other in own)
+        rows.append([f"{inputs} to {outputs}", *cells, f"{ms['NF4']:.3g}", *slower])
     title = "One token. Targets: at most 1.5x the time of reading the weight, and 20x the speed of bitsandbytes."
-    table(title, ["Layer", "Read int4", "int4", "Read int8", "int8", "bitsandbytes", "NF4"], rows)
+    table(title, ["Layer", "Read int4", "int4", "Read int8", "int8", "NF4", "bnb float32", "bnb float16"], rows)
 
 
 def main():
