@@ -30,12 +30,13 @@ def install(patcher: Patcher) -> None:
 
 def _meet_without_libuv(patcher: Patcher) -> None:
     """torch 2.4.1 asks for libuv by default, and its Windows build has none."""
-    native: Any = torch.distributed.TCPStore.__init__
+    store = vars(torch.distributed)["TCPStore"]
+    native = store.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         native(self, *args, **{**kwargs, "use_libuv": False})
 
-    patcher.set(torch.distributed.TCPStore, "__init__", init)
+    patcher.set(store, "__init__", init)
 
 
 def run_collective(name: str, /, *args: Any) -> Any:

@@ -20,6 +20,7 @@ _NOT_COMPUTING = frozenset(
     """
     _to_copy copy_ clone resize_ resize_as_ empty_like new_empty new_empty_strided _local_scalar_dense is_same_size
     _unsafe_view _sparse_coo_tensor_with_dims_and_tensors _nnz sparse_dim dense_dim is_coalesced _coalesced_
+    _has_compatible_shallow_copy_type
     """.split()
 )
 

@@ -70,7 +70,7 @@ def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, set
     """DirectML refuses groups in a transposed convolution."""
     biases = [None] * settings.groups if bias is None else bias.chunk(settings.groups)
     parts = zip(input.chunk(settings.groups, 1), weight.chunk(settings.groups), biases, strict=True)
-    return torch.cat([torch.convolution(*part, *settings._replace(groups=1)) for part in parts], 1)
+    return torch.cat([aten.convolution(*part, *settings._replace(groups=1)) for part in parts], 1)
 
 
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *given: Any) -> Any:

@@ -55,11 +55,9 @@ def _extreme_values(call: Call) -> Tensor:
 
 
 def _position_of_extreme(call: Call) -> Tensor:
-    beyond = math.inf if call.signature.name == "argmax" else -math.inf
-    # NaN must beat infinity too.
-    limit = torch.finfo(call.self.dtype).max
-    has_nan = call.self.isnan().float().sum([] if call.dim is None else call.dim, keepdim=True) > 0
-    ranked = torch.where(has_nan, torch.where(call.self.isnan(), beyond, math.copysign(limit, -beyond)), call.self)
+    is_nan = call.self.isnan().to(call.self.dtype)
+    has_nan = is_nan.float().sum([] if call.dim is None else call.dim, keepdim=True) > 0
+    ranked = torch.where(has_nan, is_nan if call.signature.name == "argmax" else -is_nan, call.self)
     return call.natively(self=ranked)  # type: ignore[no-any-return]
 
 

@@ -106,6 +106,15 @@ def test_float16_sums_and_scales_in_float32():
     assert (x[0, :1] / 1024 * 65536.0).item() == 64
 
 
+def test_repairs_do_not_depend_on_the_default_dtype():
+    x = torch.tensor([1.0, 3e38, 2]).cuda()
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert x.argmax().item() == 1 and x.relu().max().item() == x[1].item()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_float8_rounds_as_on_the_cpu(same_as_cpu):
     same_as_cpu(lambda x: x.to(torch.float8_e4m3fn).float(), torch.randn(8))
 
