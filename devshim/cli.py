@@ -35,7 +35,7 @@ _RUN_OPTIONS: list[_Option] = [
     ("--exclude", "MODULE", "do not rewrite this module or package (repeatable)"),
     ("--include", "MODULE", "rewrite this module or package, though it is device-aware (repeatable)"),
     ("--strict", None, "stop at a fallback or a change of precision"),
-    ("--profile", None, "at exit, list the operators that fell back to the CPU"),
+    ("--profile", None, "at exit, list fallbacks to the CPU and the engine of each compiled graph"),
     ("--quiet", None, "do not name the device"),
     ("--verbose", None, "show what is rewritten, and each decision"),
 ]
