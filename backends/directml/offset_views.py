@@ -34,6 +34,9 @@ def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return transfer.copy_(*args)
     if operator in allocation.REINTERPRETING:
         return allocation.REINTERPRETING[operator](*args)
+    # Inside a custom operator, `to` and `contiguous` arrive whole, and their schemas call them views.
+    if operator.is_view and operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose(*args, **kwargs)
     if operator.is_view and operator is not aten._neg_view.default:
         return _view(operator, args, kwargs)
     if torch.Tag.inplace_view in operator.tags and isinstance(args[0], OffsetView):

@@ -90,3 +90,24 @@ def test_resize_and_set():
     x = torch.tensor([1.0, 2]).cuda()
     assert x.resize_(2, 2)[0].tolist() == [1, 2] and x.new_empty(0).resize_(3).shape == (3,)
     assert x.new_empty(0).set_(x).shape == (2, 2)
+
+
+COPIES = [
+    lambda x: x[1:].to(torch.int8)[1:].float(),
+    lambda x: x[1:].t().contiguous(),
+    lambda x: x.t().contiguous(),
+    lambda x: x[1:].t().reshape(-1) + 0,
+    lambda x: x.t().flatten() + 0,
+    lambda x: x[1:].unflatten(1, (2, 2)).narrow(2, 1, 1) * 2,
+]
+
+
+def copy_inside(x, which):
+    with torch._C._AutoDispatchBelowAutograd():  # As an operator's kernel runs.
+        return COPIES[which](x)
+
+
+@pytest.mark.parametrize("which", range(len(COPIES)))
+def test_copies_of_views_inside_a_custom_operator(which):
+    x = torch.arange(12.0).view(3, 4)
+    torch.testing.assert_close(copy_inside(x.cuda(), which).cpu(), COPIES[which](x))
