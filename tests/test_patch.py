@@ -110,6 +110,8 @@ def test_unpatch_puts_everything_back(project):
             tables = [dict(vars(owner)) for owner in (*owners, builtins, runpy, SourceFileLoader)]
             return tables, list(sys.meta_path), dict(os.environ), list(real.serialization._package_registry), torch
 
+        if os.environ["DEVSHIM_BACKEND"] == "directml":
+            import torch_directml  # It adds names to torch itself.
         before = everything()
         for _ in "ab":
             devshim.patch()
@@ -124,7 +126,8 @@ def test_unpatch_puts_everything_back(project):
         """,
     )
     result = project.python("main.py", check=False, env={"CUDA_VISIBLE_DEVICES": None})
-    assert result.stdout == f"{[True] * 5}\n{[False] * 5} True torch.float16\n" * 2
+    unpatched = [False] * 4 + [BACKEND != "cpu"]  # A tensor on a real device stays there.
+    assert result.stdout == f"{[True] * 5}\n{unpatched} True torch.float16\n" * 2
     assert 'torch.zeros(1, device="cuda")' in result.stderr
 
 
