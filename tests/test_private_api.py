@@ -20,7 +20,7 @@ NAMES = """
     torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_leaves torch.utils._pytree:tree_map_only
     torch._C:DispatchKey.CompositeExplicitAutograd torch._C:_dispatch_key_for_device torch:Tensor._version
     torch:ops.aten.mm.default._op_dk torch._C:_len_torch_dispatch_stack torch._C:_are_functorch_transforms_active
-    torch._C:_get_tracing_state torch._C:_SetExcludeDispatchKeyGuard torch._C:DispatchKey.AutogradFunctionality
+    torch._C:_get_tracing_state
 """.split()
 
 

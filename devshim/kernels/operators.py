@@ -38,11 +38,6 @@ def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight
     def compute(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
         return product.multiply(x, describe(*weight), transposed)
 
-    def compute_on_directml(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
-        # Inside an operator autograd's keys are excluded, and without them DirectML copies views wrongly.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.no_grad():
-            return compute(x, transposed, *weight)
-
     def compute_shape(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
         return x.new_empty(product.result_shape(x, describe(*weight), transposed))
 
@@ -58,7 +53,6 @@ def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight
         return for_x, None, *(None for _ in weight)
 
     _library.impl(name, compute, "CompositeExplicitAutograd")
-    _library.impl(name, compute_on_directml, "PrivateUse1")
     torch.library.register_fake(f"devshim::{name}", compute_shape, lib=_library)
     torch.library.register_autograd(f"devshim::{name}", backward, setup_context=remember, lib=_library)
 

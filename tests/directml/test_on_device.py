@@ -15,3 +15,9 @@ def test_cuda_code(project, folder):
 def test_a_slice_of_the_sweep(project):
     result = project.python(HERE / "sweep.py", "--every", "6", "--samples", "2", "--form", "plain", "inplace")
     assert "with DirectML" in result.stdout and result.stdout.count(" 0 wrong, 0 died") == 2
+
+
+def test_quantized_layers(project):
+    folder = ROOT / "tests" / "quantized_code"
+    options = ["-q", "-p", "no:cacheprovider", "--confcutdir", folder]
+    assert " passed" in project.run("-m", "pytest", *options, folder / "test_formats.py").stdout
