@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 
 import numpy
@@ -140,3 +141,18 @@ def test_a_copy_goes_with_its_model(engine, monkeypatch):
     del model
     gc.collect()
     assert [copy() for copy in copies] == [None]
+
+
+def test_a_rival_that_takes_pointers_does_not_leave_the_winner_thawed(engine, freezes, monkeypatch):
+    def build(graph, settings, expected):
+        return lambda *inputs: (list(map(torch.Tensor.data_ptr, inputs)), time.sleep(0.05), graph.unchanged(*inputs))[2]
+
+    monkeypatch.setattr("devshim.engines.inductor.build", build)
+    monkeypatch.setattr("devshim.engines.inductor.lacks", lambda graph: None)
+    monkeypatch.setattr("devshim.router.trials.library_share", lambda graph: 0.2)
+    monkeypatch.setattr("devshim.router.contest.Contest._cannot_win", lambda *arguments: None)
+    ours = compiled(net(), engine, "inductor")
+    ours(X)
+    assert devshim.routes()[0].engine == engine and len(freezes) == 2
+    ours(X), ours(X)
+    assert len(freezes) == 2

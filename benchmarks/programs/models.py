@@ -56,12 +56,15 @@ def milliseconds(function: Any, x: torch.Tensor) -> float:
 
 @torch.no_grad()
 def main(name: str, what: str, *ways: str) -> dict[str, Any]:
-    torch.manual_seed(0)
-    model, x = load(name)
-    expected, start = model(x), time.perf_counter()
+    # Each has a model of its own, since Inductor's reads of a weight would thaw another engine's copy.
+    models = {}
+    for way in ways:
+        torch.manual_seed(0)
+        models[way], x = load(name)
+    expected, start = models[ways[0]](x), time.perf_counter()
     functions, engines = {}, {}
     for way in ways:
-        functions[way] = first_call(way, model, x)
+        functions[way] = first_call(way, models[way], x)
         engines[way] = devshim.routes()[-1].engine if devshim.routes() else None
     seconds = time.perf_counter() - start
     for function in functions.values():

@@ -15,6 +15,7 @@ UNCHANGED = "unchanged"
 # In the order to try for a graph that is mostly pointwise, and for one that is mostly matmuls and convolutions.
 NAMES = ("inductor", "openvino", "onnxruntime", "torchscript")
 LIBRARY_BOUND_ORDER = ("onnxruntime", "openvino", "inductor", "torchscript")
+FROM_ONNX = ("onnxruntime", "openvino")
 # These call the same matmuls and convolutions as eager torch.
 ON_TORCHS_LIBRARIES = ("inductor", "torchscript")
 

@@ -17,6 +17,7 @@ from devshim.engines import UNCHANGED, Unsuited
 from devshim.hardware.folder import Folder
 from devshim.hardware.packages import Packages
 from devshim.router import store, trials
+from devshim.router.freezing import Frozen
 from devshim.router.graph import Graph, Runner
 from devshim.router.progress import Progress
 from devshim.router.records import Route
@@ -69,8 +70,7 @@ class Contest:
             elif (runner := self._checked(name)) is not None:
                 runners[name] = runner
                 self._progress.stage("timing the engines")
-                seconds, loaded = trials.time_all(runners, graph)
-                self._worth_storing &= not loaded
+                seconds = self._time(name, runners, seconds)
 
         contenders = {name: value * (_MARGIN if name == UNCHANGED else 1) for name, value in seconds.items()}
         if self._settings.are_named:
@@ -80,10 +80,21 @@ class Contest:
         route.reasons |= {
             name: f"it takes {value / seconds[winner]:.2f} times as long" for name, value in seconds.items()
         }
-        self._declare(winner, runners[winner])
+        if isinstance(runner := runners[winner], Frozen):
+            runner.refresh(graph.inputs)
+        self._declare(winner, runner)
         if self._worth_storing:
             store.write(self._key, json.dumps([winner, route.timings, route.reasons]).encode())
         return runners[winner]
+
+    def _time(self, name: str, runners: dict[str, Runner], earlier: dict[str, float]) -> dict[str, float]:
+        """Every engine's seconds, on the scale of the unchanged graph's first timing."""
+        # torch's own engines take pointers to the weights, which counts as a write and thaws the others.
+        rivals = [other for other in runners if {name, other} <= set(engines.FROM_ONNX)]
+        measured, loaded = trials.time_all({key: runners[key] for key in (UNCHANGED, *rivals, name)}, self._graph)
+        self._worth_storing &= not loaded
+        scale = earlier.get(UNCHANGED, measured[UNCHANGED]) / measured[UNCHANGED]
+        return earlier | {key: value * scale for key, value in measured.items() if key != UNCHANGED or not earlier}
 
     def _cannot_win(self, name: str, share: float, seconds: dict[str, float], elapsed: float) -> str | None:
         if not seconds or min(seconds.values()) == seconds[UNCHANGED]:
