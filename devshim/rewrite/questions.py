@@ -96,9 +96,13 @@ def _comparison(tree: Tree, node: ast.expr, left: ast.expr, operator: str, right
     return Question(node, Form.COMPARISON, positive, None, Comparison(left, operator, right, kinds, literal))
 
 
+def names_settings(node: ast.AST) -> bool:
+    return bool(_SETTINGS.search(last_name(node)))
+
+
 def _kind(tree: Tree, node: ast.expr, depth: int = 0) -> str:
     if isinstance(node, ast.Attribute) and node.attr == "device":
-        return "held device" if _SETTINGS.search(last_name(node.value)) else "device"
+        return "held device" if names_settings(node.value) else "device"
     if isinstance(node, ast.Attribute) and node.attr == "type":
         return _kind(tree, node.value, depth).replace("device", "text")
     if isinstance(node, ast.Call) and tree.is_builtin(node.func, "str") and len(node.args) == 1:

@@ -33,8 +33,10 @@ _CLUE = re.compile(rb"cuda|torch|device|is_cpu|pin_memory|triton|exec|eval|compi
 
 def wants_file(name: str, path: str) -> bool:
     """Whether a module belongs to the program, by its name and place."""
-    names = {name, _installed_name(path) or name}
     options = state.options
+    if not options.include and name.partition(".")[0] in DEVICE_AWARE:
+        return False  # torch alone imports a thousand modules.
+    names = {name, _installed_name(path) or name}
     excluded, included = _longest_match(names, options.exclude), _longest_match(names, options.include)
     if excluded or included:
         return included > excluded

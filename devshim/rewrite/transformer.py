@@ -17,7 +17,7 @@ from devshim.rewrite.answers import NO, REAL, YES
 from devshim.rewrite.branches import is_kernel_decorator
 from devshim.rewrite.decisions import Decision, decide_question
 from devshim.rewrite.edits import RUNTIME, Argument, Edits, statement
-from devshim.rewrite.questions import Comparison, Form, Question, question_at
+from devshim.rewrite.questions import Comparison, Form, Question, names_settings, question_at
 from devshim.rewrite.tree import Tree, last_name, text_of
 
 _VERDICTS = {YES: "answered as on CUDA", REAL: "answered truthfully", NO: "answered as without CUDA"}
@@ -138,7 +138,7 @@ class _Rewriter:
                 self._remark(node, "rewritten not to pin memory")
             elif keyword.arg == "dtype":
                 dtype = self.tree.imported_name(keyword.value)
-                if dtype in torch_names.SIXTEEN_BIT or (dtype is None and _has_keyword(node, "device")):
+                if dtype in torch_names.SIXTEEN_BIT or (dtype is None and _may_be_new(node, keyword.value)):
                     self.edits.wrap(keyword.value, "dtype")
 
     def _with_rewritten_source(self, node: ast.Call) -> ast.Call:
@@ -214,6 +214,14 @@ class _Rewriter:
 
 def _starred(call: ast.Call) -> ast.expr:
     return ast.copy_location(ast.Starred(call, ast.Load()), call)
+
+
+def _may_be_new(call: ast.Call, dtype: ast.expr) -> bool:
+    """Whether a dtype may be new to the device. In `device=x.device, dtype=x.dtype` a tensor there has it already."""
+    device = next((keyword.value for keyword in call.keywords if keyword.arg == "device"), None)
+    owner = dtype.value if isinstance(dtype, ast.Attribute) and dtype.attr == "dtype" else None
+    is_tensor = isinstance(owner, ast.Name) and owner.id not in ("self", "cls") and not names_settings(owner)
+    return device is not None and not (owner and is_tensor and ast.unparse(device) == f"{ast.unparse(owner)}.device")
 
 
 def _has_keyword(call: ast.Call, name: str) -> bool:

@@ -18,8 +18,7 @@ from devshim.state import state
 
 # A comparison's operator, the kind of each side, and the device that it spells out. See `questions.Comparison`.
 Rule = tuple[str, str, str, str | None]
-# Comparing these has no side effect, and always gives the same result.
-_PLAIN = frozenset({str, torch.device})
+_Device = torch.device
 
 
 class _OnCuda:
@@ -58,7 +57,9 @@ def reanswer(stored: Any, without_cuda: bool) -> Any:
 
 
 def compare(left: Any, right: Any, rule: Rule, answer: str) -> Any:
-    if not is_dynamo_compiling() and type(left) in _PLAIN and type(right) in _PLAIN and state.cuda_requested:
+    # Comparing two strings or two devices has no side effect, and always gives the same result.
+    kind = type(left)
+    if kind is type(right) and (kind is str or kind is _Device) and state.cuda_requested and not is_dynamo_compiling():
         return remembered(left, right, rule, answer)
     return _compare(left, right, rule, answer)
 

@@ -52,6 +52,10 @@ def _install_tensor_moves(patcher: Patcher) -> None:
         **kwargs: Any,
     ) -> Tensor:
         # Short cuts for the common forms, spelled out since passing *args on costs a quarter of a microsecond.
+        if type(second) is _Dtype and device is dtype is None and not (args or kwargs or non_blocking):
+            real = translated.get(first)
+            if real is not None and second not in watched_dtypes:
+                return native_to(self, real, second)
         if type(self) is Tensor and not (args or kwargs) and (first is None or device is None):
             asked = device if first is None else first
             kind = type(asked)

@@ -14,7 +14,7 @@ from devshim.notices import located, say_once
 from devshim.state import state
 from devshim.visibility import hiding_variable
 
-_Device = torch.device
+_Device, _Dtype = torch.device, torch.dtype
 # On the CPU backend `x.device` equals torch.device("cpu"), yet `.to()` must copy only for the
 # second. Rewritten code gets this very object whenever it names the host.
 HOST = torch.device("cpu")
@@ -50,8 +50,9 @@ def device(value: Any) -> Any:
     """The real device for a CUDA one. Any other value comes back as it is."""
     kind = type(value)
     if kind is _Device or kind is str or kind is int:
-        real = False if is_dynamo_compiling() else translated.get(value, False)
-        return translate(value) if real is False else real or value
+        if is_dynamo_compiling() or (real := translated.get(value, False)) is False:
+            return translate(value)
+        return value if real is None else real
     if isinstance(value, str):
         return translate(str.__str__(value)) if value.startswith("cuda") else value
     if kind.__module__ == "numpy" and kind.__name__.startswith("int"):
@@ -101,7 +102,7 @@ def mark_host(value: Any) -> Any:
 
 def dtype(value: Any) -> Any:
     """Tell the target of a dtype that is about to be used on the device."""
-    if not is_dynamo_compiling() and type(value) is torch.dtype and value in watched_dtypes:
+    if not is_dynamo_compiling() and type(value) is _Dtype and value in watched_dtypes:
         if state.cuda_requested:
             watched_dtypes.discard(value)
             state.target.meet_dtype(value)
