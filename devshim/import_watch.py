@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -64,5 +65,13 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
-        self._notify(self._spec.name, sys.modules.get(self._spec.name, module))
+        # Importing torch makes little garbage, and devshim's objects would tip it into one more full collection.
+        pauses = self._spec.name == "torch" and gc.isenabled()
+        if pauses:
+            gc.disable()
+        try:
+            self._loader.exec_module(module)
+            self._notify(self._spec.name, sys.modules.get(self._spec.name, module))
+        finally:
+            if pauses:
+                gc.enable()

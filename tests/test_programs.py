@@ -194,3 +194,9 @@ def test_decoding_is_not_widened_and_a_notice_names_the_users_line(project):
     """
     result = project.script(source, env={"PYTHONPATH": "site-packages"})
     assert result.stdout == "64.0 64.0\n" and "main.py:4: float16 matmuls" in result.stderr
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_the_program_set_it(project, enabled):
+    source = f"import gc\ngc.{'enable' if enabled else 'disable'}()\nimport torch\nprint(gc.isenabled())"
+    assert project.script(source).stdout == f"{enabled}\n"
