@@ -80,9 +80,9 @@ class Contest:
         route.reasons |= {
             name: f"it takes {value / seconds[winner]:.2f} times as long" for name, value in seconds.items()
         }
-        if isinstance(runner := runners[winner], Frozen):
-            runner.refresh(graph.inputs)
-        self._declare(winner, runner)
+        if isinstance(frozen := runners[winner], Frozen):
+            frozen.refresh(graph.inputs)
+        self._declare(winner, runners[winner])
         if self._worth_storing:
             store.write(self._key, json.dumps([winner, route.timings, route.reasons]).encode())
         return runners[winner]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,6 +40,12 @@ def _install_tensor_moves(patcher: Patcher) -> None:
     native_to, native_cpu = Tensor.to, Tensor.cpu
     on_host = state.target.device.type == "cpu"
 
+    # These parse their arguments faster than `to` does.
+    names = "float double long int short bool" if on_host else ""
+    casts: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
+        getattr(torch, name): getattr(Tensor, name) for name in names.split()
+    }
+
     @patcher.replace(Tensor, "to")
     def to(
         self: Tensor,
@@ -54,8 +61,8 @@ def _install_tensor_moves(patcher: Patcher) -> None:
         # Short cuts for the common forms, spelled out since passing *args on costs a quarter of a microsecond.
         if type(second) is _Dtype and device is dtype is None and not (args or kwargs or non_blocking):
             real = translated.get(first)
-            if real is not None and second not in watched_dtypes:
-                return native_to(self, real, second)
+            if real is not None and second in casts and type(self) is Tensor and self.is_cpu:
+                return casts[second](self)
         if type(self) is Tensor and not (args or kwargs) and (first is None or device is None):
             asked = device if first is None else first
             kind = type(asked)

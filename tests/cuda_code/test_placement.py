@@ -311,3 +311,10 @@ def test_a_data_parallel_of_the_programs_own():
     output.sum().backward()
     torch.testing.assert_close(output.cpu(), layer(x.cuda()).cpu())
     assert layer.bias.grad.tolist() == [5, 5, 5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32, torch.bool, torch.uint8])
+def test_a_move_with_a_dtype(dtype, on_device):
+    for _ in "ab":  # The second time, the device is known.
+        moved = torch.tensor([0.0, 1.0]).to("cuda", dtype)
+        assert on_device(moved) and moved.dtype is dtype and moved.tolist() == [0, 1]
