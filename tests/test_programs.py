@@ -183,6 +183,7 @@ def test_a_script_saved_under_devshim_loads_without_it(project):
     )
 
 
+@cpu_backend
 @slow_float16
 def test_decoding_is_not_widened_and_a_notice_names_the_users_line(project):
     project.write("site-packages/layers.py", "def product(x): return x @ x")

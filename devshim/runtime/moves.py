@@ -59,10 +59,10 @@ def _install_tensor_moves(patcher: Patcher) -> None:
         **kwargs: Any,
     ) -> Tensor:
         # Short cuts for the common forms, spelled out since passing *args on costs a quarter of a microsecond.
-        if type(second) is _Dtype and device is dtype is None and not (args or kwargs or non_blocking):
-            real = translated.get(first)
-            if real is not None and second in casts and type(self) is Tensor and self.is_cpu:
-                return casts[second](self)
+        if second is not None and device is None and dtype is None and not args and not kwargs:
+            cast = casts.get(second)
+            if cast is not None and type(self) is Tensor and translated.get(first) is not None and self.is_cpu:
+                return cast(self)
         if type(self) is Tensor and not (args or kwargs) and (first is None or device is None):
             asked = device if first is None else first
             kind = type(asked)
