@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -40,8 +39,7 @@ def has_gpu() -> bool:
 def _best_provider() -> str:
     if state.options.backend == "cpu":
         return _BEST_FIRST[-1]
-    # The true list. The one that programs see may have CUDA standing for another.
-    installed = inspect.unwrap(_import().get_available_providers)()
+    installed = _import().get_available_providers()
     usable = _BEST_FIRST if torch.cuda.is_available() else _BEST_FIRST[1:]
     return next(name for name in usable if name in installed)
 
