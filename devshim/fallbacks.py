@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import atexit
-from collections import Counter
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from devshim import profile
 from devshim.errors import DevshimError
@@ -13,13 +16,15 @@ from devshim.state import state
 # Calls, by operator and reason.
 counts: Counter[tuple[str, str]] = Counter()
 _first_places: dict[tuple[str, str], str] = {}
+_seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+_UNTIMED = contextlib.nullcontext()
 
 
 def report_at_exit() -> None:
     """For a backend that can fall back."""
     atexit.unregister(_say_summary)
     atexit.register(_say_summary)
-    profile.add_section("operators that ran on the CPU", ("calls", "operator", "reason", "first at"), _rows)
+    profile.add_section("operators that ran on the CPU", ("calls", "operator", "reason", "first at", "ms"), _rows)
 
 
 def record(operator: str, reason: str) -> None:
@@ -31,8 +36,23 @@ def record(operator: str, reason: str) -> None:
     counts[operator, reason] += 1
 
 
+def on_cpu(operator: str, reason: str) -> contextlib.AbstractContextManager[None]:
+    """Surrounds one call that runs on the CPU, with its copies: `record` it, and under --profile time it."""
+    record(operator, reason)
+    return _timed(operator, reason) if state.options.profile else _UNTIMED
+
+
+@contextlib.contextmanager
+def _timed(operator: str, reason: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        _seconds[operator, reason] += time.perf_counter() - start
+
+
 def _rows() -> profile.Rows:
-    return [(calls, *key, _first_places[key]) for key, calls in counts.most_common()]
+    return [(calls, *key, _first_places[key], f"{_seconds[key] * 1e3:.1f}") for key, calls in counts.most_common()]
 
 
 def _say_summary() -> None:

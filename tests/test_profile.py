@@ -5,7 +5,7 @@ from devshim import fallbacks
 
 fallbacks.report_at_exit()
 for name in ["roll", "roll", "eig", "qr", "svd"]:
-    fallbacks.record(name, "no kernel")
+    with fallbacks.on_cpu(name, "no kernel"): pass
 """
 
 
@@ -16,7 +16,7 @@ def test_fallbacks_are_summed_up_in_one_line(project):
 
 def test_profile_lists_them(project):
     said = project.script(PROGRAM, "--profile").stderr
-    assert re.search(r"devshim:   2 +roll +no kernel +\S*main.py:5\n", said)
+    assert re.search(r"devshim:   2 +roll +no kernel +\S*main.py:5 +[\d.]+\n", said)
     assert said.count("no kernel") == 4
 
 
