@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from devshim.hardware.machine import Machine
     from devshim.options import Options
     from devshim.patcher import Patcher
+    from devshim.rules import Rule
     from devshim.target import Target
 
 ERROR, WARNING, INFO = "error", "warning", "info"
@@ -50,6 +51,12 @@ class Backend(ABC):
     name: str
     # The usable backend with the lowest rank is chosen.
     rank: int
+    # CUDA programs run here as they are, so `scan` finds no fault with them.
+    runs_cuda = False
+    # False where torch itself calls the device "cuda". It must agree with `Target.emulates_cuda`.
+    emulates_cuda = True
+    # "cuda" tensors are host tensors, so a move to the device makes no copy.
+    shares_host_memory = False
 
     @abstractmethod
     def detect(self, machine: Machine, options: Options) -> Detection:
@@ -57,6 +64,10 @@ class Backend(ABC):
 
     def prepare(self, details: Mapping[str, Any], patcher: Patcher) -> None:  # noqa: B027
         """Called in each process, before its program starts."""
+
+    def rules(self, details: Mapping[str, Any]) -> Sequence[Rule]:
+        """What `scan` says on this backend, before any patch's rule. `details` is empty if the device is absent."""
+        return ()
 
     @abstractmethod
     def load(self, details: Mapping[str, Any]) -> Target:

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from devshim.backend import Backend
 from devshim.errors import DevshimError
 from devshim.patcher import Patcher
+from devshim.rules import Rule
 
 
 class Patch(NamedTuple):
@@ -28,6 +29,15 @@ class Patch(NamedTuple):
     # For a piece of text, the code to run in place of a rewritten file that has it, given its code and source.
     # This finds files that are copied from project to project, under any name.
     for_source: Mapping[bytes, Callable[[CodeType, bytes, Patcher], CodeType]] = {}
+    # What `devshim scan` says of code that uses the library. The longest matching name wins, so a package
+    # that is supplied in part lists those parts and blocks the rest:
+    #     Rule(CHANGES, "runs as plain PyTorch", names="fastlib.attention fastlib.norms.LayerNorm"),
+    #     Rule(BLOCKS, "is a CUDA kernel with no replacement", "use fastlib.attention", names="fastlib"),
+    #     Rule(CHANGES, "becomes fastlib's plain path", keywords="use_fast kernel=fast"),
+    #     unneeded("fast-lib"),
+    # Build the lists from the tables that the patch itself uses, so that the two cannot disagree.
+    # Every key of `stand_ins` and `instead_of` needs a rule that names it or something in it.
+    rules: Sequence[Rule] = ()
 
 
 def find_modules(kind: str) -> list[str]:

@@ -22,6 +22,8 @@ _DRIVER_FILES = ("dev/nvidiactl", "proc/driver/nvidia", "dev/nvmap", "usr/lib/ws
 class CudaBackend(Backend):
     name = "cuda"
     rank = 10
+    runs_cuda = True
+    emulates_cuda = False
 
     def detect(self, machine: Machine, options: Options) -> Detection:
         listed = any(gpu.vendor == "nvidia" for gpu in machine.gpus)

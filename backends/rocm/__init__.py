@@ -19,6 +19,7 @@ NO_GPU = "no AMD GPU was found"
 class RocmBackend(Backend):
     name = "rocm"
     rank = 20
+    emulates_cuda = False
 
     def detect(self, machine: Machine, options: Options) -> Detection:
         build = machine.packages.torch

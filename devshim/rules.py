@@ -1,0 +1,38 @@
+"""What a plug-in tells `devshim scan`. `plugins.Patch` has an example."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# It works as it is. It works with a change, made by devshim or, if the rule has a fix, by the user. It cannot run.
+WORKS, CHANGES, BLOCKS = "works", "changes", "blocks"
+
+
+class Rule(NamedTuple):
+    """The grade of some names. Each list is a string of words."""
+
+    grade: str
+    # What happens, or why it cannot run. It follows the thing found: "`apex.amp`: runs on torch's own autocast".
+    text: str
+    # What the user must do. Every blocker has one.
+    fix: str = ""
+    # Full names of modules, functions and classes, as imported. Each covers all below it, and the longest match wins.
+    names: str = ""
+    # Arguments of a call, as `name` (any value but False or None) or `name=value`. If the rule has names too,
+    # only calls to those count, and only when they have one of these arguments.
+    keywords: str = ""
+    # Packages, as a requirements file names them.
+    requirements: str = ""
+    # The backends on which the rule holds. If empty, all on which devshim adapts the program.
+    backends: str = ""
+
+
+def unneeded(requirements: str, backends: str = "") -> Rule:
+    """For CUDA-only packages that a plug-in stands in for."""
+    return Rule(
+        CHANGES,
+        "needs CUDA, and devshim supplies what stands in for it",
+        "leave it out when you install",
+        requirements=requirements,
+        backends=backends,
+    )
