@@ -1,4 +1,4 @@
-"""The Triton kernel on a GPU, beside the plain kernel and a dense float16 product: python benchmarks/quantized_gpu.py"""
+"""The Triton kernel on a GPU, beside the plain kernel and a dense float16 product."""
 
 import itertools
 import sys

@@ -4,9 +4,11 @@ import pytest
 import torch
 from conftest import ROOT
 from packing import FORMATS, random_cases, relative_error
+from real_gpu import needs_nvidia
 
 from devshim.kernels import gpu
 
+pytestmark = needs_nvidia
 LIMITS = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
 

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from real_gpu import needs_nvidia
 
+pytestmark = needs_nvidia
 PROGRAM = """
     import builtins, importlib.machinery, sys
     {start}
@@ -21,6 +23,11 @@ PROGRAM = """
         print(type(function), getattr(getattr(function, "__code__", None), "co_filename", None))
     print([getattr(finder, "__name__", type(finder).__name__) for finder in sys.meta_path])
 """
+
+
+@pytest.fixture(autouse=True)
+def any_backend(project):
+    del project.env["DEVSHIM_BACKEND"]
 
 
 @pytest.mark.parametrize("way", ["run", "patch"])

@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+from real_gpu import needs_nvidia
 from routing import compiled, fresh_router  # noqa: F401
 from torch import nn
 from torch.testing import assert_close
 
 import devshim
+
+pytestmark = needs_nvidia
 
 
 def network():
