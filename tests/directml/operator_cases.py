@@ -8,7 +8,7 @@ import warnings
 import torch
 from generated_samples import GENERATORS, generate
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import devshim
@@ -18,6 +18,23 @@ LEFT_OUT = ("empty", "new_empty", "as_strided", "jiterator", "sparse.", "resize_
 # A device draws these from the same generator as the CPU, but not in the same order.
 RANDOM = ("dropout", "rrelu", "multinomial", "bernoulli", "exponential", "randint", "scaled_dot", "multi_head")
 TOLERANCES = {torch.float16: (1e-2, 1e-2), torch.float64: (1e-9, 1e-9), torch.complex128: (1e-9, 1e-9)}
+# For each form, numbers to put into the samples, and what share of the elements they replace.
+SPOILERS = {
+    "extremes": [
+        ([math.nan, math.inf, -math.inf, 0, 1, -1, 1e-5, -1e-5, 60, -60], 0.5),
+        ([math.nan], 0.1),
+        ([math.inf], 0.1),
+        ([-math.inf], 0.6),
+    ],
+    "huge": [([sign * size for sign in (1, -1) for size in (1e-30, 1e-9, 88, 100, 3e4, 1e7, 1e11, 1e25, 3e38)], 0.7)],
+}
+# LAPACK may not return, and the others turn the numbers into indices or sizes.
+UNDEFINED_AT_EXTREMES = "linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist".split()
+TAKE_HUGE_NUMBERS = """
+    max min amax amin argmax argmin aminmax clamp sort argsort topk where softmax log_softmax logsumexp logaddexp
+    nn.functional.softmin nn.functional.gelu nn.functional.hardswish nn.functional.leaky_relu nn.functional.glu
+    nn.functional.max_pool1d nn.functional.max_pool2d nn.functional.cross_entropy masked_fill
+""".split()
 
 
 def _full_name(op):
@@ -37,7 +54,7 @@ class Settings:
     seed: int = 0
     samples: int = 4
     # "plain", "views" (inputs are strided parts of larger tensors), "inplace" (on such a view), "out",
-    # or "extremes" (NaN, infinity, and very small and large numbers).
+    # "extremes" (NaN, infinity and zero) or "huge" (finite numbers from all of float32's range).
     form: str = "plain"
 
 
@@ -73,35 +90,37 @@ def _samples(op, settings):
         return []
     torch.manual_seed(settings.seed)
     samples = list(op.sample_inputs_func(op, "cpu", dtype, _differentiates(op, settings)))
-    if settings.form == "extremes":
-        samples = [_with_extremes(sample) for sample in samples if _takes_extremes(op, sample)]
     if any(word in op.name for word in RANDOM) or (op.name == "normal" and settings.form != "plain"):
         samples = [sample for sample in samples if _is_repeatable(op, sample)]
     if dtype is torch.int64:
         samples += [_enlarged(sample) for sample in samples if isinstance(sample.input, torch.Tensor) and _scales(op)]
     chooser = random.Random(settings.seed)
     samples = chooser.sample(samples, min(len(samples), settings.samples))
-    if _full_name(op) in GENERATORS and dtype.is_floating_point and settings.form != "extremes":
+    if _full_name(op) in GENERATORS and dtype.is_floating_point:
         samples += [generate(_full_name(op), chooser, dtype) for _ in range(4 * settings.samples)]
+    if settings.form in SPOILERS:
+        samples = [sample for sample in samples if _takes_extremes(op, sample, settings.form)]
+        return [_spoiled(sample, *spoiler) for sample in samples for spoiler in SPOILERS[settings.form]]
     return samples
 
 
-def _takes_extremes(op, sample):
-    kinds = (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)
-    named = op.name in ("max", "min", "clamp", "sort", "topk", "softmax", "cumsum", "where", "logsumexp")
+def _takes_extremes(op, sample, form):
+    if not isinstance(sample.input, torch.Tensor | list) or any(word in op.name for word in UNDEFINED_AT_EXTREMES):
+        return False
     if op.name in ("byte", "char", "short", "int", "long"):
         return False  # C++ leaves the result undefined.
-    return (named or isinstance(op, kinds)) and isinstance(sample.input, torch.Tensor) and sample.input.numel() > 1
+    # A sum of huge numbers depends on its order.
+    return form == "extremes" or isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) or op.name in TAKE_HUGE_NUMBERS
 
 
-def _with_extremes(sample):
-    extremes = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, -1, 1e-5, -1e-5, 60, -60, 3e4, -3e4])
+def _spoiled(sample, numbers, share):
+    numbers = torch.tensor(numbers)
 
     def spoil(value):
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_sparse:
             return value
-        chosen = extremes[torch.randint(len(extremes), value.shape)].to(value.dtype)
-        return torch.where(torch.rand(value.shape) < 0.5, chosen, value.detach())
+        chosen = numbers[torch.randint(len(numbers), value.shape)].to(value.dtype)
+        return torch.where(torch.rand(value.shape) < share, chosen, value.detach())
 
     return sample.transform(spoil)
 

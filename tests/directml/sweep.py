@@ -24,7 +24,7 @@ def parse_arguments():
     parser.add_argument("--seed", type=int, nargs="+", default=[0])
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument(
-        "--form", nargs="+", default=["plain"], choices=["plain", "views", "inplace", "out", "extremes"]
+        "--form", nargs="+", default=["plain"], choices=["plain", "views", "inplace", "out", "extremes", "huge"]
     )
     parser.add_argument("--samples", type=int, default=4, help="from the database, for each operator")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth operator")
