@@ -44,9 +44,7 @@ class Kernels:
         for name in self._new_names():
             if _has_kernel(name, "PrivateUse1") and (name.startswith("aten::") or repairs.own(_family(name))):
                 guards[name] = _lazy(_guard, name)
-            elif not any(_has_kernel(name, key) for key in ("PrivateUse1", *_COMPOSITE_KEYS)) and (
-                _has_kernel(name, "CPU") or repairs.own(_family(name))
-            ):
+            elif _lacks_kernel(name) and (_has_kernel(name, "CPU") or repairs.own(_family(name))):
                 supplied[name] = _lazy(_supplied_kernel, name)
         # A kernel for the device itself would hide DirectML's. One key higher, it stays in reach.
         dispatcher.register(self._patcher, "BackendSelect", guards, with_keyset=True)
@@ -61,6 +59,18 @@ class Kernels:
             native(ops, path)
             self.cover_new_operators()
 
+        native_impl: Any = torch.library.Library.impl
+
+        @self._patcher.replace(torch.library.Library, "impl")
+        def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+            native_impl(library, op_name, fn, dispatch_key, **options)
+            name = op_name if isinstance(op_name, str) else op_name.name()
+            name = name if "::" in name else f"{library.ns}::{name}"
+            is_for_another_device = (dispatch_key or library.dispatch_key) in ("CPU", "CUDA")
+            if is_for_another_device and not name.startswith("aten::") and _lacks_kernel(name):
+                self._seen.add(name)
+                dispatcher.register(self._patcher, "PrivateUse1", {name: functools.partial(_custom_kernel, name)})
+
     def _new_names(self) -> Iterator[str]:
         for name in torch._C._dispatch_get_all_op_names():
             if name not in self._seen and not name.startswith(("c10d::", "prims::", "aten::view.dtype")):
@@ -70,6 +80,10 @@ class Kernels:
 
 
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+def _lacks_kernel(name: str) -> bool:
+    return not any(_has_kernel(name, key) for key in ("PrivateUse1", *_COMPOSITE_KEYS))
 
 
 def _family(name: str) -> str:
@@ -116,6 +130,16 @@ def _supplied_kernel(signature: Signature, family: str) -> dispatcher.Kernel:
         return fallback.on_host(call, MISSING) if repair is None else _apply(repair, call)
 
     return kernel
+
+
+def _custom_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """For an operator that is defined in Python. Its CUDA kernel comes last, since that seldom is plain torch."""
+    operator = dispatcher.operator(name)
+    if _has_kernel(name, "CompositeExplicitAutograd"):
+        return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    if _has_kernel(name, "CPU"):
+        return fallback.on_host(Call.of(signature(operator), args, kwargs), MISSING)
+    return operator._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
 
 
 def _sparse_kernel(name: str) -> dispatcher.Kernel:

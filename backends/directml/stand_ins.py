@@ -6,7 +6,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,6 @@ class StandIn(Tensor):
 
     def __init__(self, *arguments: Any) -> None:
         """`__new__` has done it all."""
-
-    def untyped_storage(self) -> NoReturn:
-        """Libraries know this error from DirectML's own tensors."""
-        raise NotImplementedError("Cannot access storage of a DirectML tensor; move it to the CPU first")
 
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
@@ -112,11 +108,17 @@ class OffsetView(StandIn):
         return dispatch(func, args, kwargs or {})
 
 
+def span(tensor: Tensor) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+
+
 def storage_up_to(view: Tensor) -> Tensor:
     """A tensor's storage as one row, from its start to the tensor's last element."""
-    span = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)) + 1
     root = view.root if isinstance(view, OffsetView) else view
-    return _native_view(root, [view.storage_offset() + span], [1])
+    return _native_view(root, [view.storage_offset() + span(view)], [1])
 
 
 def native(tensor: Tensor) -> Tensor:

@@ -14,7 +14,18 @@ from devshim.import_watch import ImportWatch
 from devshim.patcher import Patcher
 from devshim.target import MemoryUse, Target
 
-from . import allocation, autocast, checkpoints, collectives, data_parallel, device, parameters, switches, torchscript
+from . import (
+    allocation,
+    autocast,
+    checkpoints,
+    collectives,
+    data_parallel,
+    device,
+    parameters,
+    storages,
+    switches,
+    torchscript,
+)
 from .kernels import Kernels
 
 if TYPE_CHECKING:
@@ -46,7 +57,7 @@ class DirectMlTarget(Target):
         kernels, watch = Kernels(patcher), ImportWatch(patcher)
         kernels.cover_new_operators()
         kernels.follow_libraries(watch)
-        for part in (allocation, autocast, checkpoints, collectives, data_parallel, parameters, torchscript):
+        for part in (allocation, autocast, checkpoints, collectives, data_parallel, parameters, storages, torchscript):
             part.install(patcher)
         switches.install(patcher, watch)
         fallbacks.report_at_exit()

@@ -29,7 +29,9 @@ SPOILERS = {
     "huge": [([sign * size for sign in (1, -1) for size in (1e-30, 1e-9, 88, 100, 3e4, 1e7, 1e11, 1e25, 3e38)], 0.7)],
 }
 # LAPACK may not return, and the others turn the numbers into indices or sizes.
-UNDEFINED_AT_EXTREMES = "linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist".split()
+UNDEFINED_AT_EXTREMES = """
+    linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist
+""".split()
 TAKE_HUGE_NUMBERS = """
     max min amax amin argmax argmin aminmax clamp sort argsort topk where softmax log_softmax logsumexp logaddexp
     nn.functional.softmin nn.functional.gelu nn.functional.hardswish nn.functional.leaky_relu nn.functional.glu
