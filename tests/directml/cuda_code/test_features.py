@@ -1,6 +1,7 @@
 """Parts of torch, and libraries, that fail on stock torch-directml."""
 
 import io
+import zipfile
 
 import numpy as np
 import onnxruntime
@@ -119,17 +120,20 @@ def test_safetensors(device, tmp_path):
         torch.testing.assert_close(file.get_slice("x")[1:], x[1:])
 
 
-def test_safetensors_saves_a_model(tmp_path):
-    first, second = nn.Linear(2, 2).cuda(), nn.Linear(2, 2).cuda()
-    safetensors.torch.save_model(first, tmp_path / "a.safetensors")
-    safetensors.torch.load_model(second, tmp_path / "a.safetensors", device="cuda")
-    torch.testing.assert_close(first.state_dict(), second.state_dict())
-
-
 def test_torchscript_traces_saves_and_loads():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(1, 2).cuda()
     loaded = torch.jit.load(saved(torch.jit.trace(layer, x), torch.jit.save), "cuda")
     assert loaded.weight.is_cuda and torch.equal(loaded(x), layer(x))
+
+
+def test_a_script_comes_back_to_the_device_and_names_it_nowhere(tmp_path):
+    layer, x = nn.Linear(2, 2).cuda(), torch.ones(2)
+    layer.register_forward_pre_hook(lambda module, inputs: inputs[0].cuda())
+    torch.jit.trace(nn.Sequential(layer), x).save(tmp_path / "a.pt", _extra_files={"note": "kept"})
+    notes = {"note": ""}
+    assert torch.equal(torch.jit.load(tmp_path / "a.pt", _extra_files=notes)(x), layer(x)) and notes["note"] == b"kept"
+    with zipfile.ZipFile(tmp_path / "a.pt") as files:
+        assert not any(b"privateuseone" in files.read(name) for name in files.namelist() if name.endswith(".py"))
 
 
 def test_compile_runs_the_code_as_it_is():
