@@ -4,6 +4,7 @@ TWO_RANKS = """
 import copy, os, torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 rank = int(os.environ["LOCAL_RANK"])
 assert torch.cuda.is_available() and dist.is_nccl_available()
@@ -46,6 +47,33 @@ gathered = [None, None]
 dist.all_gather_object(gathered, rank)
 assert gathered == [0, 1] and torch.cuda.current_device() == rank
 assert dist.device_mesh.init_device_mesh("cuda", (2,)).size() == 2
+
+def line(**options):
+    layer = nn.Linear(1, 1, bias=False).cuda()
+    nn.init.ones_(layer.weight)
+    return nn.parallel.DistributedDataParallel(layer, device_ids=[rank], **options)
+
+def summing_hook(calls, bucket):
+    calls.append([gradient.shape for gradient in bucket.gradients()])
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0] + mine[:1])
+
+calls = []
+for state, hook, expected in ((None, default_hooks.fp16_compress_hook, 1.5), (calls, summing_hook, 3.5)):
+    model = line()
+    model.register_comm_hook(state, hook)
+    model(torch.tensor([rank + 1.0])).backward()  # DDP moves its inputs.
+    assert model.module.weight.grad.item() == expected
+assert calls == [[(1, 1)]]
+
+for by_all, expected in ((True, 1.5 + 1), (False, 1.5 + 2)):
+    model = line()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with model.join(divide_by_initial_world_size=by_all):
+        for _ in range(rank + 1):
+            optimizer.zero_grad()
+            model(torch.tensor([rank + 1.0]).cuda()).backward()
+            optimizer.step()
+    assert model.module.weight.item() == 1 - expected
 os.write(1, b"ok\\n")
 dist.all_reduce(torch.ones(1).cuda())
 """

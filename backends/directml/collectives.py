@@ -16,6 +16,8 @@ from . import device, transfer
 from .calls import map_tensors
 
 _READ_ONLY = ("send", "barrier", "monitored_barrier_")
+# Set on a copy in host memory: the tensor on the device.
+_COPIED_FROM = "copied_from"
 
 
 def install(patcher: Patcher) -> None:
@@ -24,8 +26,23 @@ def install(patcher: Patcher) -> None:
     # DistributedDataParallel calls them from C++, so they are caught in the dispatcher.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         dispatcher.register(patcher, key, kernels)
+    _give_futures_the_originals(patcher)
     if sys.platform == "win32":
         _meet_without_libuv(patcher)
+
+
+def _give_futures_the_originals(patcher: Patcher) -> None:
+    native: Any = torch.distributed.Work.get_future
+
+    def get_future(self: Any) -> Any:
+        return native(self).then(lambda done: map_tensors(_original, done.value()))
+
+    patcher.set(torch.distributed.Work, "get_future", get_future)
+
+
+def _original(host: Tensor) -> Tensor:
+    original: Tensor = getattr(host, _COPIED_FROM, host)
+    return original
 
 
 def _meet_without_libuv(patcher: Patcher) -> None:
@@ -40,13 +57,14 @@ def _meet_without_libuv(patcher: Patcher) -> None:
 
 
 def run_collective(name: str, /, *args: Any) -> Any:
-    originals: dict[int, tuple[Tensor, Tensor]] = {}
+    copies: list[Tensor] = []
 
     def to_host(tensor: Tensor) -> Tensor:
         if not device.holds(tensor):
             return tensor
         host = transfer.download(tensor.detach()).clone(memory_format=torch.contiguous_format)
-        originals[id(host)] = tensor, host
+        setattr(host, _COPIED_FROM, tensor)
+        copies.append(host)
         return host
 
     result = dispatcher.operator(name)(*map_tensors(to_host, args))
@@ -54,6 +72,6 @@ def run_collective(name: str, /, *args: Any) -> Any:
         return result
     work = result[-1] if isinstance(result, tuple) else result
     torch.distributed.Work.unbox(work).wait()
-    for tensor, host in originals.values():
-        tensor.data.copy_(host)
-    return map_tensors(lambda host: originals.get(id(host), (host,))[0], result)
+    for host in copies:
+        _original(host).data.copy_(host)
+    return map_tensors(_original, result)

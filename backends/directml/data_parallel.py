@@ -7,61 +7,142 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.join import Join
+from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _DDPJoinHook
+from torch.utils._pytree import tree_leaves
 
-from devshim.errors import DevshimError
-from devshim.notices import located
 from devshim.patcher import Patcher
 
 from . import device
 
 
+class _Bucket:
+    """What a communication hook gets in place of a GradBucket, which Python cannot make. It holds every gradient."""
+
+    def __init__(self, parameters: list[Tensor], buffer: Tensor) -> None:
+        self._parameters, self._buffer = parameters, buffer
+
+    def index(self) -> int:
+        return 0
+
+    def is_last(self) -> bool:
+        return True
+
+    def buffer(self) -> Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def parameters(self) -> list[Tensor]:
+        return self._parameters
+
+    def gradients(self) -> list[Tensor]:
+        return _shaped_like(self._parameters, self._buffer)
+
+
+def _shaped_like(parameters: list[Tensor], flat: Tensor) -> list[Tensor]:
+    parts = flat.split([parameter.numel() for parameter in parameters])  # type: ignore[no-untyped-call]
+    return [part.view(parameter.shape) for part, parameter in zip(parts, parameters, strict=True)]
+
+
 class _Averager:
     def __init__(self, model: Any) -> None:
-        self.is_wanted = self._is_queued = False
-        self._group = model.process_group
+        self.is_wanted = self._is_queued = self._has_news = False
+        self._model = weakref.proxy(model)
         self._parameters = [parameter for parameter in model._module_parameters if parameter.requires_grad]
         for parameter in self._parameters:
-            handle = parameter.register_post_accumulate_grad_hook(self._queue)
+            handle = parameter.register_post_accumulate_grad_hook(self._note_gradient)
             weakref.finalize(model, handle.remove)
 
-    def _queue(self, parameter: Tensor) -> None:
+    def watch(self, result: Any) -> None:
+        """The result's gradient comes in the outermost backward pass. A parameter's may come in a nested one."""
+        self._is_queued = False  # A pass that raised never ran its callback.
+        for output in tree_leaves(result):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(self._queue)  # type: ignore[no-untyped-call]
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        self._has_news = True
+        self._queue(parameter)
+
+    def _queue(self, tensor: Tensor) -> None:
         if self.is_wanted and not self._is_queued:
             self._is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_pass)
 
     @torch.no_grad()
-    def _average(self) -> None:
-        """It may run twice, after a backward pass within another. Averaging an average changes nothing."""
-        self._is_queued = False
-        used = torch.tensor([p.grad is not None for p in self._parameters], dtype=torch.float32, device=device.CPU)
-        gradients = [
-            torch.zeros_like(p, device=device.CPU) if p.grad is None else p.grad.cpu().to_dense()
-            for p in self._parameters
+    def _finish_pass(self) -> None:
+        has_news, self._has_news, self._is_queued = self._has_news, False, False
+        if has_news:  # `torch.autograd.grad` leaves none.
+            averages = self.average([parameter.grad for parameter in self._parameters], has_joined=False)
+            for parameter, average in zip(self._parameters, averages, strict=True):
+                if average is not None:
+                    parameter.grad = torch.empty_like(parameter).copy_(average)
+
+    def average(self, gradients: list[Tensor | None], has_joined: bool) -> list[Tensor | None]:
+        """None for a parameter that no rank has used."""
+        model, group = self._model, self._model.process_group
+        flags = [not has_joined, *(gradient is not None for gradient in gradients)]
+        counts = torch.tensor(flags, dtype=torch.int32, device=device.CPU)
+        torch.distributed.all_reduce(counts, group=group)
+        working, *users = counts.tolist()
+        parts = [
+            torch.zeros_like(parameter, device=device.CPU) if gradient is None else gradient.cpu().to_dense()
+            for parameter, gradient in zip(self._parameters, gradients, strict=True)
         ]
-        flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)])
-        torch.distributed.all_reduce(flat, group=self._group)
-        used, *averages = flat.div_(self._group.size()).split([len(used), *map(Tensor.numel, gradients)])
-        for parameter, is_used, average in zip(self._parameters, used.tolist(), averages, strict=True):
-            if is_used:
-                parameter.grad = torch.empty_like(parameter).copy_(average.view(parameter.shape))
+        flat = torch.cat([part.flatten() for part in parts])
+        if model._comm_hooks:
+            hook, state = model._comm_hooks[0]
+            result = hook(state, _Bucket(self._parameters, flat.to(device.current()))).wait()
+            flat = (result if isinstance(result, Tensor) else result[0]).cpu()
+        else:
+            by_all = not model._join_config.enable or model._divide_by_initial_world_size
+            torch.distributed.all_reduce(flat.div_(group.size() if by_all else working), group=group)
+        return [part if used else None for part, used in zip(_shaped_like(self._parameters, flat), users, strict=True)]
+
+    def match_other_ranks(self) -> None:
+        self.average([None] * len(self._parameters), has_joined=True)
 
 
 def install(patcher: Patcher) -> None:
-    native: Any = DistributedDataParallel.forward
+    native_forward: Any = DistributedDataParallel.forward
+    native_shadow: Any = _DDPJoinHook.main_hook
     averagers: weakref.WeakKeyDictionary[Any, _Averager] = weakref.WeakKeyDictionary()
+
+    def averager(model: Any) -> _Averager:
+        if model not in averagers:
+            averagers[model] = _Averager(model)
+        return averagers[model]
 
     @patcher.replace(DistributedDataParallel, "forward")
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.device_type != device.TYPE:
-            return native(self, *args, **kwargs)
-        if self._comm_hooks or self._join_config.enable:
-            raise DevshimError(located("DDP on DirectML has no communication hooks and no join(); leave them out"))
-        if self not in averagers:
-            averagers[self] = _Averager(self)
-        if self.will_sync_module_buffers():
+            return native_forward(self, *args, **kwargs)
+        Join.notify_join_context(self)
+        if self._check_sync_bufs_pre_fwd():
             self._sync_buffers()
+        if self._join_config.enable:
+            self._check_global_requires_backward_grad_sync(is_joined_rank=False)
         self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self.device_ids and (args or kwargs):
+            (args, *_), (kwargs, *_) = _to_kwargs(args, kwargs, device.current(), False)
+        result = self.module(*args, **kwargs)
         if torch.is_grad_enabled():
-            averagers[self].is_wanted = self.require_backward_grad_sync
-        return self.module(*args, **kwargs)
+            averager(self).is_wanted = self.require_backward_grad_sync
+            averager(self).watch(result)
+        return result
+
+    # A rank that has run out of data takes part in the collectives of each step of the others.
+    @patcher.replace(_DDPJoinHook, "main_hook")
+    def main_hook(self: Any) -> None:
+        model = self.ddp
+        if model.device_type != device.TYPE:
+            native_shadow(self)
+            return
+        model._check_and_sync_module_buffers()
+        model.require_forward_param_sync = model._check_global_requires_backward_grad_sync(is_joined_rank=True)
+        if model.require_forward_param_sync:
+            averager(model).match_other_ranks()
