@@ -65,7 +65,7 @@ class Backend(ABC):
     def prepare(self, details: Mapping[str, Any], patcher: Patcher) -> None:  # noqa: B027
         """Called in each process, before its program starts."""
 
-    def rules(self, details: Mapping[str, Any]) -> Sequence[Rule]:
+    def rules(self, machine: Machine, details: Mapping[str, Any]) -> Sequence[Rule]:
         """What `scan` says on this backend, before any patch's rule. `details` is empty if the device is absent."""
         return ()
 

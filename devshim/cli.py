@@ -60,6 +60,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from devshim.report.command import report
 
             return report(parsed, read_options(vars(parsed)))
+        if parsed.command == "scan":
+            from devshim.scan.command import scan
+
+            return scan(parsed, read_options(vars(parsed)))
         if parsed.command == "env":
             from devshim.shell_variables import print_variables
 
@@ -82,6 +86,15 @@ def _main_parser() -> _Parser:
     forms.add_argument("--json", action="store_true", help="print JSON")
     forms.add_argument("--markdown", action="store_true", help="print Markdown for an issue, with no personal names")
     _add_options(report, _REPORT_OPTIONS + _DEVICE_OPTIONS + _DESCRIPTION_OPTIONS)
+    scan = commands.add_parser(
+        "scan",
+        help="list what a project needs of CUDA, and whether it will run, without running it",
+        description="Grade each CUDA dependence for this machine's device, or for --backend, which need not be here.",
+        epilog="The exit status is 1 if something blocks. Files over 2 MB, and notebooks over 50 MB, are skipped.",
+    )
+    scan.add_argument("path", metavar="PATH", help="a file, a notebook or a project's folder")
+    scan.add_argument("--json", action="store_true", help="print JSON")
+    _add_options(scan, _DEVICE_OPTIONS + _DESCRIPTION_OPTIONS)
     env = commands.add_parser("env", help="print the variables that `run` would set, for a shell")
     env.add_argument("--shell", type=str.lower, choices=_SHELLS, help="the default is your own")
     _add_options(env, _DEVICE_OPTIONS + _DESCRIPTION_OPTIONS)

@@ -17,6 +17,7 @@ class Rule(NamedTuple):
     # What the user must do. Every blocker has one.
     fix: str = ""
     # Full names of modules, functions and classes, as imported. Each covers all below it, and the longest match wins.
+    # A name that starts with a dot is a method of any object.
     names: str = ""
     # Arguments of a call, as `name` (any value but False or None) or `name=value`. If the rule has names too,
     # only calls to those count, and only when they have one of these arguments.
@@ -25,6 +26,8 @@ class Rule(NamedTuple):
     requirements: str = ""
     # The backends on which the rule holds. If empty, all on which devshim adapts the program.
     backends: str = ""
+    # String literals, wherever they stand.
+    strings: str = ""
 
 
 def unneeded(requirements: str, backends: str = "") -> Rule:
@@ -36,3 +39,6 @@ def unneeded(requirements: str, backends: str = "") -> Rule:
         requirements=requirements,
         backends=backends,
     )
+
+
+AUTOCAST = "torch.autocast torch.amp.autocast torch.amp.autocast_mode.autocast torch.cuda.amp.autocast"

@@ -9,6 +9,7 @@ from typing import Any
 from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import CHANGES, Rule
 from devshim.state import state
 
 # Each needs NVIDIA, a compiler or a package that may be absent, or has gone from torch.
@@ -59,4 +60,7 @@ def _adapt_without_tracing(torch: ModuleType, patcher: Patcher) -> None:
         return compiled
 
 
-PATCH = Patch(after_import={"torch": _adapt})
+PATCH = Patch(
+    after_import={"torch": _adapt},
+    rules=[Rule(CHANGES, "each graph goes to the fastest engine that works here", names="torch.compile")],
+)

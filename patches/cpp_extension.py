@@ -11,6 +11,7 @@ from devshim.errors import NeedsCudaError
 from devshim.notices import located, say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import BLOCKS, Rule
 from devshim.state import state
 
 from ._calls import Arguments, wrap_call
@@ -61,4 +62,14 @@ def _needs_cuda(arguments: Arguments) -> bool:
     return bool(has_cuda_file or arguments.get("cuda_sources") or arguments.get("with_cuda"))
 
 
-PATCH = Patch(after_import={"torch.utils.cpp_extension": _adapt})
+PATCH = Patch(
+    after_import={"torch.utils.cpp_extension": _adapt},
+    rules=[
+        Rule(
+            BLOCKS,
+            "is the program's own CUDA code, which needs an NVIDIA GPU",
+            "choose or write a plain PyTorch path",
+            names=" ".join(f"torch.utils.cpp_extension.{name}" for name in ("load", "load_inline", "CUDAExtension")),
+        )
+    ],
+)

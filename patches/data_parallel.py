@@ -8,6 +8,7 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import WORKS, Rule
 from devshim.state import state
 
 from ._calls import Arguments, wrap_call
@@ -84,4 +85,16 @@ def _init_distributed(arguments: Arguments, init: Callable[[], None]) -> None:
         arguments["self"].register_forward_pre_hook(lambda module, *inputs: _on_device(inputs), with_kwargs=True)
 
 
-PATCH = Patch(after_import={"torch.nn.parallel": _adapt})
+PATCH = Patch(
+    after_import={"torch.nn.parallel": _adapt},
+    rules=[
+        Rule(
+            WORKS,
+            "runs on the devices that there are",
+            names="""
+                torch.nn.DataParallel torch.nn.parallel.DataParallel torch.nn.parallel.data_parallel
+                torch.nn.parallel.DistributedDataParallel torch.nn.parallel.distributed.DistributedDataParallel
+            """,
+        )
+    ],
+)

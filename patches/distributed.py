@@ -11,6 +11,7 @@ from types import ModuleType
 from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import BLOCKS, CHANGES, Rule
 from devshim.state import state
 
 from . import collectives
@@ -101,5 +102,18 @@ PATCH = Patch(
         "torch.distributed": _adapt,
         "torch.distributed.device_mesh": _adapt_mesh,
         "torch.distributed.run": _adapt_torchrun,
-    }
+    },
+    rules=[
+        Rule(CHANGES, "process groups use gloo in place of nccl", strings="nccl NCCL"),
+        Rule(
+            BLOCKS,
+            "is the first FSDP, which torch refuses without a GPU that it knows",
+            "use torch.distributed.fsdp.fully_shard, or DistributedDataParallel",
+            names="""
+                torch.distributed.fsdp.FullyShardedDataParallel
+                torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel
+            """,
+            backends="cpu directml",
+        ),
+    ],
 )

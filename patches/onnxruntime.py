@@ -10,6 +10,7 @@ from typing import Any
 from devshim.notices import report_compromise, say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import CHANGES, Rule
 from devshim.state import state
 from devshim.visibility import hiding_variable
 
@@ -91,4 +92,13 @@ def _say_what_runs(best: str, in_use: Sequence[str]) -> None:
         say_once(f"onnxruntime uses {_CPU} in place of {_CUDA}")
 
 
-PATCH = Patch(after_import={"onnxruntime": _adapt})
+PATCH = Patch(
+    after_import={"onnxruntime": _adapt},
+    rules=[
+        Rule(CHANGES, "becomes the best provider that is installed", strings=" ".join(_NVIDIA_ONLY)),
+        *(
+            Rule(CHANGES, "is the build for CUDA", f"install {package}", requirements="onnxruntime-gpu", backends=name)
+            for name, package in {**_PACKAGES, "cpu": "onnxruntime"}.items()
+        ),
+    ],
+)

@@ -10,6 +10,7 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import BLOCKS, CHANGES, Rule, unneeded
 
 _SUPPLIED = "quant_cuda autogptq_cuda autogptq_cuda_64 autogptq_cuda_256 gptqmodel_cuda_64 gptqmodel_cuda_256 awq_ext"
 # These repack the weights. Without them, their loaders choose one of those above.
@@ -47,4 +48,19 @@ PATCH = Patch(
         b"LazyKernelCModule": _later("cpm_kernels", "adapt_user"),
         b"class ChatGLMForConditionalGeneration": _later("transformers_version", "check"),
     },
+    rules=[
+        Rule(
+            CHANGES, "runs on devshim's kernels for quantized layers", names=f"bitsandbytes {_SUPPLIED} auto_gptq awq"
+        ),
+        Rule(
+            CHANGES, "ChatGLM's and Baichuan's kernels are replaced; launching another is an error", names="cpm_kernels"
+        ),
+        Rule(
+            BLOCKS,
+            "has CUDA kernels with no replacement",
+            "use a checkpoint in GPTQ's usual layout or AWQ's GEMM layout",
+            names=_WITHHELD,
+        ),
+        unneeded("cpm-kernels autoawq-kernels quant-cuda"),
+    ],
 )

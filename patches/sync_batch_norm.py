@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import WORKS, Rule
 from devshim.state import state
 
 if TYPE_CHECKING:
@@ -62,4 +63,7 @@ def _normalise(layer: Any, input: Tensor, group: Any) -> Tensor:
     return result.to(input.dtype)
 
 
-PATCH = Patch(after_import={"torch.nn": _adapt})
+PATCH = Patch(
+    after_import={"torch.nn": _adapt},
+    rules=[Rule(WORKS, "shares its statistics between ranks, as on CUDA", names="torch.nn.SyncBatchNorm")],
+)

@@ -12,7 +12,10 @@ from devshim.errors import NeedsCudaError
 from devshim.notices import located
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import BLOCKS, WORKS, Rule, unneeded
 from devshim.state import state
+
+_LAUNCHING = ("triton.testing.do_bench", "triton.compile")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -50,7 +53,7 @@ class _Anything:
         return _Anything(f"{self._name}.{name}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._name.startswith(("triton.testing.do_bench", "triton.compile")):
+        if self._name.startswith(_LAUNCHING):
             _refuse(self._name)
         if len(args) == 1 and isinstance(args[0], FunctionType | _Kernel):
             return args[0] if isinstance(args[0], _Kernel) else _Kernel(args[0])
@@ -101,4 +104,17 @@ def _adapt_installed(triton: ModuleType, patcher: Patcher) -> None:
         return _Kernel(self)
 
 
-PATCH = Patch(after_import={"triton": _adapt_installed}, stand_ins={"triton": _AbsentTriton})
+PATCH = Patch(
+    after_import={"triton": _adapt_installed},
+    stand_ins={"triton": _AbsentTriton},
+    rules=[
+        Rule(WORKS, "imports even where Triton is absent; only a launch needs a GPU", names="triton"),
+        Rule(
+            BLOCKS,
+            "needs a GPU that Triton supports",
+            "choose or write a plain PyTorch path",
+            names="triton.jit triton.autotune triton.heuristics triton.ops " + " ".join(_LAUNCHING),
+        ),
+        unneeded("triton triton-windows triton-nightly pytorch-triton"),
+    ],
+)

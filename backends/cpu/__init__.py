@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devshim.backend import Backend, Detection
@@ -10,6 +10,7 @@ from devshim.backend import Backend, Detection
 if TYPE_CHECKING:
     from devshim.hardware.machine import Machine
     from devshim.options import Options
+    from devshim.rules import Rule
     from devshim.target import Target
 
 
@@ -22,6 +23,11 @@ class CpuBackend(Backend):
         if options.device:
             return Detection(False, f"it has no device {options.device}, so leave out --device")
         return Detection(True, "the CPU", facts={"dtypes": _dtypes(machine)} if machine.thorough else {})
+
+    def rules(self, machine: Machine, details: Mapping[str, Any]) -> Sequence[Rule]:
+        from .rules import RULES
+
+        return RULES
 
     def load(self, details: Mapping[str, Any]) -> Target:
         from .target import CpuTarget

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devshim.backend import Backend, Detection
@@ -10,6 +10,7 @@ from devshim.backend import Backend, Detection
 if TYPE_CHECKING:
     from devshim.hardware.machine import Machine
     from devshim.options import Options
+    from devshim.rules import Rule
     from devshim.target import Target
 
 
@@ -23,6 +24,11 @@ class DirectMlBackend(Backend):
         from .detection import detect
 
         return detect(machine, options)
+
+    def rules(self, machine: Machine, details: Mapping[str, Any]) -> Sequence[Rule]:
+        from .rules import rules
+
+        return rules(machine.matrix["directml"]["dtypes"])
 
     def load(self, details: Mapping[str, Any]) -> Target:
         from .target import DirectMlTarget

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devshim.backend import Backend, Detection
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from devshim.hardware.machine import Machine
     from devshim.options import Options
     from devshim.patcher import Patcher
+    from devshim.rules import Rule
     from devshim.target import Target
 
 NO_GPU = "no AMD GPU was found"
@@ -35,6 +36,11 @@ class RocmBackend(Backend):
 
         if details["indexable"]:
             keep_valid(details["indexable"], patcher)
+
+    def rules(self, machine: Machine, details: Mapping[str, Any]) -> Sequence[Rule]:
+        from .rules import rules
+
+        return rules(machine.matrix["quirks"], details.get("quirks"))
 
     def load(self, details: Mapping[str, Any]) -> Target:
         from .target import RocmTarget

@@ -11,36 +11,12 @@ from typing import Any, NoReturn
 import torch
 
 from devshim.cuda import accelerator, devices, graphs, memory, random, streams, tensor_types
+from devshim.cuda.names import EMPTY_CONTEXTS, NEEDS_DRIVER, NO_EFFECT, REFUSED, REPEATING_MODULES, UNCHANGED
 from devshim.errors import NeedsCudaError
 from devshim.notices import located
 from devshim.rewrite.torch_names import is_cuda_module
 from devshim.runtime import placement, views
 from devshim.state import state
-
-# These tune, or report to, parts of CUDA that are not here. No result depends on them.
-NO_EFFECT = """
-    empty_cache check_error ipc_collect reset_accumulated_memory_stats reset_accumulated_host_memory_stats
-    reset_peak_host_memory_stats set_per_process_memory_fraction set_sync_debug_mode caching_allocator_enable
-    nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end profiler.init profiler.start profiler.stop
-    memory._record_memory_history memory._set_allocator_settings
-""".split()
-_EMPTY_CONTEXTS = "nvtx.range profiler.profile caching_allocator_disabled use_mem_pool".split()
-# These need no device.
-UNCHANGED = "has_half has_magma cudaStatus get_gencode_flags".split()
-
-_REFUSED_BECAUSE = {
-    "reads NVIDIA's own sensors": "clock_rate memory_usage power_draw temperature utilization",
-    "works on CUDA's caching allocator": """
-        caching_allocator_alloc caching_allocator_delete change_current_allocator CUDAPluggableAllocator
-        HostMemPool LocalizedAllocator
-        MemPool MemPoolContext get_allocator_backend memory_snapshot host_memory_stats host_memory_stats_as_nested_dict
-    """,
-    "inspects a graph inside NVIDIA's driver": "export_dot export_graph_data",
-    "hands out or takes a raw CUDA handle": """
-        current_blas_handle current_solver_handle ExternalStream get_stream_from_external GreenContext
-    """,
-}
-REFUSED = {name: reason for reason, names in _REFUSED_BECAUSE.items() for name in names.split()}
 
 
 def overrides() -> dict[str, Any]:
@@ -54,7 +30,7 @@ def overrides() -> dict[str, Any]:
     cuda["device"] = cuda.pop("device_scope")
     # Each name gets an object of its own, which `unpatch()` can trace back to the real one.
     cuda |= {name: _returning(None) for name in NO_EFFECT}
-    cuda |= {name: functools.partial(_empty_context) for name in _EMPTY_CONTEXTS}
+    cuda |= {name: functools.partial(_empty_context) for name in EMPTY_CONTEXTS}
     cuda |= {
         "default_generators": (state.target.generator(),),
         "get_per_process_memory_fraction": _returning(1.0),
@@ -63,8 +39,7 @@ def overrides() -> dict[str, Any]:
         "nccl.is_available": _returning(False),
         "nccl.version": _returning((2, 20, 5)),
     }
-    # torch.cuda.memory.empty_cache is torch.cuda.empty_cache, and so on.
-    for module in ("graphs", "memory", "random", "streams"):
+    for module in REPEATING_MODULES:
         cuda |= {f"{module}.{name}": cuda[name] for name in vars(getattr(torch.cuda, module)).keys() & cuda.keys()}
     real_type = state.target.device.type
     return {f"torch.cuda.{name}": value for name, value in cuda.items()} | {
@@ -100,7 +75,7 @@ def substitute(module: str, name: str, real: Any) -> Any:
         or (isinstance(real, type) and issubclass(real, Exception))
     ):
         return real
-    return _refusing(f"{module}.{name}", REFUSED.get(name, "needs NVIDIA's driver"), isinstance(real, type))
+    return _refusing(f"{module}.{name}", REFUSED.get(name, NEEDS_DRIVER), isinstance(real, type))
 
 
 def _refusing(name: str, reason: str, is_class: bool) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from devshim.cuda.names import ELEMENT_TYPES
 from devshim.patcher import Patcher
 from devshim.runtime import placement
 from devshim.state import state
 
-NAME = re.compile(r"(BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short)Tensor")
+NAME = re.compile(f"({'|'.join(ELEMENT_TYPES)})Tensor")
 
 
 class TensorType:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from devshim.rewrite import torch_names
@@ -21,8 +21,20 @@ from devshim.rewrite.questions import Comparison, Form, Question, names_settings
 from devshim.rewrite.tree import Tree, last_name, text_of
 
 _VERDICTS = {YES: "answered as on CUDA", REAL: "answered truthfully", NO: "answered as without CUDA"}
-_MOVE = "a tensor or module goes to devshim's device"
-_STAND_IN = "rewritten to devshim's stand-in"
+MOVE = "a tensor or module goes to devshim's device"
+FACTORY = "rewritten so that CUDA means devshim's device"
+UNPINNED = "rewritten not to pin memory"
+STAND_IN = "rewritten to devshim's stand-in"
+SUPPLIED = "gets a stand-in if it is absent and the program has no fallback"
+_UNTOUCHED_FIELDS: dict[type, str] = {
+    ast.arg: "annotation",
+    ast.AnnAssign: "annotation",
+    ast.FunctionDef: "returns",
+    ast.AsyncFunctionDef: "returns",
+    ast.match_case: "pattern",
+}
+
+Remark = tuple[ast.expr | ast.stmt, str]
 
 
 class Result(NamedTuple):
@@ -35,17 +47,30 @@ def transform(
 ) -> Result:
     """`stand_ins` are packages that may be absent. Without `header`, the caller supplies RUNTIME."""
     rewriter = _Rewriter(Tree(root, modules), stand_ins)
-    rewriter.read()
+    rewriter.read(rewritable_nodes(rewriter.tree))
+    remarks = dict.fromkeys((node.lineno, f"`{shortened(node)}`: {text}") for node, text in rewriter.remarks)
     rewriter.edits.apply(header)
-    remarks = sorted(dict.fromkeys(rewriter.remarks), key=lambda remark: remark[0])
-    return Result(bool(rewriter.edits), tuple(remarks))
+    return Result(bool(rewriter.edits), tuple(sorted(remarks, key=lambda remark: remark[0])))
+
+
+def foresee(tree: Tree, nodes: Iterable[ast.AST]) -> list[Remark]:
+    """What `transform` would say of these nodes. The tree stays as it is."""
+    rewriter = _Rewriter(tree, ())
+    rewriter.read(nodes)
+    return rewriter.remarks
+
+
+def shortened(node: ast.AST) -> str:
+    source = ast.unparse(node)
+    return source if len(source) <= 60 else "..." + source[-57:]
 
 
 def rewritable_nodes(tree: Tree) -> Iterator[ast.AST]:
     """Annotations may be kept as text, patterns take no calls, and kernels are not Python."""
     tops: list[ast.AST | None] = []
     for node in tree.nodes:
-        tops += [getattr(node, field, None) for field in ("annotation", "returns", "pattern")]
+        if field := _UNTOUCHED_FIELDS.get(type(node)):
+            tops.append(getattr(node, field))
         if isinstance(node, ast.FunctionDef) and any(is_kernel_decorator(tree, d) for d in node.decorator_list):
             tops += node.body
     frozen = {node for top in tops if top for node in ast.walk(top)}
@@ -56,10 +81,10 @@ class _Rewriter:
     def __init__(self, tree: Tree, stand_ins: Container[str]) -> None:
         self.tree, self.stand_ins = tree, stand_ins
         self.edits = Edits(tree)
-        self.remarks: list[tuple[int, str]] = []
+        self.remarks: list[Remark] = []
 
-    def read(self) -> None:
-        for node in rewritable_nodes(self.tree):
+    def read(self, nodes: Iterable[ast.AST]) -> None:
+        for node in nodes:
             if question := question_at(self.tree, node):
                 self._question(question)
             if isinstance(node, ast.Attribute):
@@ -80,15 +105,15 @@ class _Rewriter:
         parent, name = self.tree.parent[node], self.tree.imported_name(node) or ""
         if node.attr == "cuda" and isinstance(parent, ast.Call) and parent.func is node:
             # Tensor.cuda itself is patched, which leaves the program's own cuda() methods alone.
-            self._remark(parent, _MOVE)
+            self._remark(parent, MOVE)
         elif torch_names.is_cuda_module(name.rpartition(".")[0]):
-            self._remark(node, _STAND_IN)  # Its owner is a view already.
+            self._remark(node, STAND_IN)  # Its owner is a view already.
         elif isinstance(node.ctx, ast.Load) and (node.attr == "cuda" or torch_names.is_viewed(name)):
             # Code that knows of ROCm tells it from CUDA by this very name.
             knows_rocm = name == "torch.version.cuda" and self._reads_hip
             self.edits.wrap(node.value, "view_unless_rocm" if knows_rocm else "view")
             if torch_names.is_viewed(name) and not isinstance(parent, ast.Attribute):
-                self._remark(node, _STAND_IN)
+                self._remark(node, STAND_IN)
 
     @functools.cached_property
     def _reads_hip(self) -> bool:
@@ -122,7 +147,7 @@ class _Rewriter:
             self.edits.wrap(function, "compiler")
         elif last_name(function) == "to":
             if first and (text_of(first) or "").startswith("cuda"):
-                self._remark(node, _MOVE)
+                self._remark(node, MOVE)
         elif not name.startswith("torch.") and _has_keyword(node, "device"):
             self.edits.wrap(function, "callee")
 
@@ -132,10 +157,10 @@ class _Rewriter:
                 self.edits.wrap(keyword.value, "keywords")
             elif keyword.arg == "device" and text_of(keyword.value) not in ("cpu", "meta"):
                 self.edits.wrap(keyword.value, "device")
-                self._remark(node, "rewritten so that CUDA means devshim's device")
+                self._remark(node, FACTORY)
             elif keyword.arg == "pin_memory":
                 self.edits.wrap(keyword.value, "pinning")
-                self._remark(node, "rewritten not to pin memory")
+                self._remark(node, UNPINNED)
             elif keyword.arg == "dtype":
                 dtype = self.tree.imported_name(keyword.value)
                 if dtype in torch_names.SIXTEEN_BIT or (dtype is None and _may_be_new(node, keyword.value)):
@@ -197,19 +222,18 @@ class _Rewriter:
             elif torch_names.is_viewed(f"{module}.{alias.name}"):
                 statements.append(statement(f"{bound} = {RUNTIME}.view_of({module!r}).{alias.name}", node))
         if len(statements) > 1:
-            self._remark(node, _STAND_IN)
+            self._remark(node, STAND_IN)
         modules = [module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
         for package in sorted({name.partition(".")[0] for name in modules}):
             if package in self.stand_ins:
                 block = statement(f"with {RUNTIME}.standing_in({package!r}): pass", node)
                 vars(block)["body"], statements = statements, [block]
-                self._remark(node, "gets a stand-in if it is absent and the program has no fallback")
+                self._remark(node, SUPPLIED)
         if statements != [node]:
             self.edits.replace_statement(node, statements)
 
     def _remark(self, node: ast.expr | ast.stmt, text: str) -> None:
-        source = ast.unparse(node)
-        self.remarks.append((node.lineno, f"`{source if len(source) <= 60 else '...' + source[-57:]}`: {text}"))
+        self.remarks.append((node, text))
 
 
 def _starred(call: ast.Call) -> ast.expr:

@@ -62,7 +62,7 @@ class Tree:
         for binding in bindings:
             value = self.assigned_value(binding)
             if isinstance(binding, ast.alias):
-                names.add(self._alias_target(binding))
+                names.add(self.alias_target(binding))
             elif not (isinstance(value, ast.Constant) and value.value is None):  # `except ImportError: x = None`
                 names.add((value and self.imported_name(value, depth + 1)) or "")
         return ".".join([*names, *attributes]) if len(names) == 1 and "" not in names else None
@@ -133,7 +133,7 @@ class Tree:
             scope = self._scope[scope]
         return scope, name
 
-    def _alias_target(self, alias: ast.alias) -> str:
+    def alias_target(self, alias: ast.alias) -> str:
         statement = self.parent[alias]
         if isinstance(statement, ast.ImportFrom):
             return f"{'.' * statement.level}{statement.module or ''}.{alias.name}"

@@ -9,12 +9,9 @@ import warnings
 from types import FrameType
 
 from devshim.notices import program_frames
-from devshim.rewrite import branches
 from devshim.rewrite.decisions import Decision, decide
+from devshim.rewrite.handlers import CATCH_ALLS, IMPORT_ERRORS, is_guarded
 from devshim.rewrite.tree import Tree, last_name
-
-_IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
-_CATCH_ALLS = {"Exception", "BaseException"}
 
 
 def source_tree(path: str) -> Tree | None:
@@ -47,7 +44,7 @@ def decide_call(
 
 def has_fallback(importing: bool) -> bool:
     """Whether the program is inside a `try` that is there to catch this import's or build's failure."""
-    catch_alls = _CATCH_ALLS if importing else _CATCH_ALLS | {"RuntimeError"}
+    catch_alls = CATCH_ALLS if importing else CATCH_ALLS | {"RuntimeError"}
     in_helper = not importing
     for depth, frame in enumerate(program_frames()):
         tree, statement = _current_statement(frame)
@@ -56,7 +53,7 @@ def has_fallback(importing: bool) -> bool:
             # also where that is done by a helper, as in `extension = build()`.
             by_helper = in_helper and depth <= 2 and isinstance(statement, ast.Assign | ast.Return)
             direct = depth == 0 or by_helper or _imports(statement)
-            if _is_guarded(tree, statement, _IMPORT_ERRORS | catch_alls if direct else _IMPORT_ERRORS):
+            if is_guarded(tree, statement, IMPORT_ERRORS | catch_alls if direct else IMPORT_ERRORS):
                 return True
         in_helper = in_helper and frame.f_code.co_name != "<module>"
     return False
@@ -94,25 +91,3 @@ def _imports(statement: ast.stmt) -> bool:
         isinstance(node, ast.Import | ast.ImportFrom) or last_name(node) in ("import_module", "__import__")
         for node in ast.walk(statement)
     )
-
-
-def _is_guarded(tree: Tree, node: ast.AST, errors: set[str]) -> bool:
-    for parent in tree.ancestors(node):
-        if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef):
-            break
-        if isinstance(parent, ast.Try) and node in parent.body:
-            for handler in parent.handlers:
-                names = _names(handler.type) if handler.type else {"BaseException"}
-                # `except ImportError: raise SystemExit("install triton")` is no fallback either.
-                if names & errors and not branches.stops(handler.body):
-                    return True
-        if isinstance(parent, ast.With) and any(
-            {"suppress"} < _names(item) and _names(item) & errors for item in parent.items
-        ):
-            return True
-        node = parent
-    return False
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {last_name(part) for part in ast.walk(node)}
