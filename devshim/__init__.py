@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from devshim.router.records import Route
 
-__all__ = ["DevshimError", "device", "patch", "routes", "unpatch"]
+__all__ = ["DevshimError", "device", "patch", "print_profile", "routes", "unpatch"]
 __version__ = "0.1.0"
 
 # In a checkout, backends/ and patches/ lie beside this package. An installation has them inside it.
@@ -66,6 +66,13 @@ def routes() -> list[Route]:
     from devshim.router.records import ROUTES
 
     return list(ROUTES)
+
+
+def print_profile(*, reset: bool = False) -> None:
+    """Print the table of `--profile` now, as it would be at exit. With `reset`, then count again from zero."""
+    from devshim import in_process
+
+    in_process.print_profile(reset)
 
 
 def load_ipython_extension(shell: Any) -> None:

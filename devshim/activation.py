@@ -20,8 +20,15 @@ patcher = Patcher()
 def activate(session: Session) -> None:
     """Rewrite what is imported from now on, and adapt torch when it is imported."""
     state.session, state.options = session, session.options
-    if session.native:
-        return
+    if not session.native:
+        _adapt(session)
+    if session.options.profile:
+        from devshim import profile
+
+        profile.start()
+
+
+def _adapt(session: Session) -> None:
     plugins.load_backend(session.backend_module).prepare(session.details, patcher)
     loader.install(patcher)
     watch = ImportWatch(patcher)

@@ -8,15 +8,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from devshim import profile
 from devshim.errors import DevshimError
 from devshim.notices import located, place, say
 from devshim.state import state
 
 # Calls, by operator and reason.
 counts: Counter[tuple[str, str]] = Counter()
-_first_places: dict[tuple[str, str], str] = {}
-_seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+first_places: dict[tuple[str, str], str] = {}
+seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
 _UNTIMED = contextlib.nullcontext()
 
 
@@ -24,7 +23,6 @@ def report_at_exit() -> None:
     """For a backend that can fall back."""
     atexit.unregister(_say_summary)
     atexit.register(_say_summary)
-    profile.add_section("operators that ran on the CPU", ("calls", "operator", "reason", "first at", "ms"), _rows)
 
 
 def record(operator: str, reason: str) -> None:
@@ -32,7 +30,7 @@ def record(operator: str, reason: str) -> None:
     if state.options.strict:
         raise DevshimError(located(f"{operator} would run on the CPU ({reason}); leave out --strict to allow this"))
     if (operator, reason) not in counts:
-        _first_places[operator, reason] = place()
+        first_places[operator, reason] = place()
     counts[operator, reason] += 1
 
 
@@ -48,11 +46,7 @@ def _timed(operator: str, reason: str) -> Iterator[None]:
     try:
         yield
     finally:
-        _seconds[operator, reason] += time.perf_counter() - start
-
-
-def _rows() -> profile.Rows:
-    return [(calls, *key, _first_places[key], f"{_seconds[key] * 1e3:.1f}") for key, calls in counts.most_common()]
+        seconds[operator, reason] += time.perf_counter() - start
 
 
 def _say_summary() -> None:

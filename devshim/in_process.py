@@ -15,7 +15,7 @@ from devshim.hardware.folder import Folder
 from devshim.notices import say
 from devshim.options import read_options
 from devshim.rewrite import scope
-from devshim.runtime import call_sites, compiled_code
+from devshim.runtime import call_sites, compiled_code, running_cell
 from devshim.selection import choose
 from devshim.session import Session
 from devshim.state import state
@@ -43,6 +43,7 @@ def patch(caller: FrameType, given: Mapping[str, Any]) -> None:
     except BaseException:
         activation.deactivate()
         raise
+    _say_how_to_see_profile()
 
 
 def real_device() -> torch.device:
@@ -92,14 +93,35 @@ def _update(session: Session, given: Mapping[str, Any]) -> None:
         )
     state.session, state.options = session._replace(options=options), options
     _export(state.session)
+    if options.profile != session.options.profile:
+        from devshim import profile
+
+        if options.profile:
+            profile.start()
+            _say_how_to_see_profile()
+        else:
+            profile.stop()
+
+
+def _say_how_to_see_profile() -> None:
+    if state.options.profile and not state.options.quiet and "ipykernel" in sys.modules:
+        say("profiling is on; call devshim.print_profile() to see the table")
+
+
+def print_profile(reset: bool) -> None:
+    if "devshim.profile" not in sys.modules:
+        raise UsageError("nothing has been measured; call devshim.patch(profile=True), or use `devshim run --profile`")
+    sys.modules["devshim.profile"].show(reset)
 
 
 def _reach_compiled_code(caller: FrameType) -> None:
     missed: list[str] = []
+    last_lines = running_cell.rewrite_rest(caller)
 
     def reach(namespace: dict[str, Any], path: str) -> None:
         lines = compiled_code.reach(namespace, path, call_sites.source_tree(path))
-        missed.extend(f"{os.path.basename(path)}:{line}" for line in lines)
+        name = "this cell" if path in last_lines else os.path.basename(path)
+        missed.extend(f"{name}:{line}" for line in lines if line <= last_lines.get(path, line))
 
     # The caller, and whatever called or imported it, have yet to finish.
     running: dict[str, FrameType] = {}
@@ -126,6 +148,8 @@ def _reach_compiled_code(caller: FrameType) -> None:
         parts.append(f"already compiled, so these lines see the real device: {_listed(missed)}")
     if parts:
         say(f"{'; '.join(parts)}. Moves, factories and torch.cuda work there. For the rest, use `devshim run`")
+    if defined := running_cell.defined_earlier():
+        say(f"defined before devshim was loaded, so they see no CUDA device: {_listed(defined)}; run their cells again")
 
 
 def _has_cuda_code(name: str, module: ModuleType) -> bool:

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
+import shutil
+import sys
 from types import ModuleType
 from typing import Any
 
+from devshim.notices import say
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+
+_SHELL_CALLS = ("system", "getoutput", "run_line_magic", "run_cell_magic")
+_INSTALLS_TORCH = r"\b(pip3?|conda|mamba)\b.*\binstall\b.*\s['\"]?(py)?torch(vision|audio)?(?![\w-])"
 
 
 def _adapt(interactiveshell: ModuleType, patcher: Patcher) -> None:
@@ -22,8 +29,79 @@ def _adapt(interactiveshell: ModuleType, patcher: Patcher) -> None:
     def transform_ast(self: Any, node: ast.AST) -> ast.AST:
         compiled_code.stop_watching(self.user_ns)
         tree: ast.AST = native(self, node)
+        _remark_on_commands(tree)
         loader.rewrite_tree(tree, f"In [{self.execution_count}]", self.user_ns)
         return tree
 
+    # For `%run`. A global of this name hides the builtin from one module. IPython 8 compiles in py3compat.
+    for module in filter(None, (interactiveshell, sys.modules.get("IPython.utils.py3compat"))):
+        patcher.set(module, "compile", _compile_script)
 
-PATCH = Patch(after_import={"IPython.core.interactiveshell": _adapt})
+
+def _compile_script(source: Any, path: Any, mode: str, *args: Any, **kwargs: Any) -> Any:
+    from devshim.rewrite import loader, scope
+
+    try:
+        if isinstance(source, bytes) and scope.wants_file("__main__", str(path)):
+            compiled = loader.rewrite_file("__main__", str(path), source)
+            if compiled:
+                return compiled.code
+        return compile(source, path, mode, *args, **{"dont_inherit": True, **kwargs})
+    except BaseException as error:
+        loader.drop_own_frame(error)
+        raise
+
+
+def _remark_on_commands(tree: ast.AST) -> None:
+    """Shell commands are the notebook's own, and run as they are written. Two of them may surprise."""
+    for call in ast.walk(tree):
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") in _SHELL_CALLS:
+            command = " ".join(str(part.value) for part in call.args if isinstance(part, ast.Constant))
+            if "nvidia-smi" in command and not shutil.which("nvidia-smi"):
+                say("nvidia-smi is NVIDIA's own tool, and is not here; `devshim report` shows this machine's devices")
+            if re.search(_INSTALLS_TORCH, command):
+                say("this cell installs torch, which may replace the build for your device with one for NVIDIA")
+
+
+def _adapt_profiling_magic(execution: ModuleType, patcher: Patcher) -> None:
+    """`%prun` hands text to cProfile, whose `exec` is rewritten only if it was imported after devshim started."""
+    from devshim.rewrite import loader
+
+    native = execution.ExecutionMagics._run_with_profiler
+
+    @patcher.replace(execution.ExecutionMagics, "_run_with_profiler")
+    def run_with_profiler(self: Any, code: Any, opts: Any, namespace: dict[str, Any]) -> Any:
+        if namespace is self.shell.user_ns:
+            tree = ast.parse(code, "<string>")
+            loader.rewrite_tree(tree, "%prun", namespace)
+            code = compile(tree, "<string>", "exec", dont_inherit=True)
+        return native(self, code, opts, namespace)
+
+
+def _adapt_autoreload(deduperreload: ModuleType, patcher: Patcher) -> None:
+    """IPython 9 compiles an edited function alone, and patches it in. The rewrite needs to see its whole file."""
+    from devshim.rewrite import loader, scope
+
+    native = deduperreload.DeduperReloader.maybe_reload_module
+    # Patching in place after a reload would miss the names that were imported before it.
+    reloaded: set[str] = set()
+
+    @patcher.replace(deduperreload.DeduperReloader, "maybe_reload_module")
+    def maybe_reload_module(self: Any, module: ModuleType) -> Any:
+        path = getattr(module, "__file__", None) or ""
+        if path.endswith(".py") and scope.wants_file(module.__name__, path):
+            with open(path, "rb") as file:
+                compiled = loader.rewrite_file(module.__name__, path, file.read())
+            if compiled and compiled.changed:
+                reloaded.add(module.__name__)
+        # Told no, IPython reloads the module, and updates the old functions and objects.
+        return module.__name__ not in reloaded and native(self, module)
+
+
+PATCH = Patch(
+    after_import={
+        "IPython.core.interactiveshell": _adapt,
+        "IPython.core.magics.execution": _adapt_profiling_magic,
+        "IPython.extensions.deduperreload.deduperreload": _adapt_autoreload,
+    }
+)

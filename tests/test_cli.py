@@ -11,7 +11,7 @@ import pytest
         (["run", "-m"], {}, ["-m needs an argument"]),
         (["run", "folder"], {}, ["no __main__.py", "name the script"]),
         (["run", "go.sh"], {}, ["shell script", "devshim run bash"]),
-        (["run", "a.ipynb"], {}, ["notebook", "%load_ext devshim"]),
+        (["run", "a.ipynb"], {}, ["not a valid notebook", "save it again"]),
         (["run", "--fast", "a.py"], {}, ["unknown option --fast", "--help"]),
         (["run", "-u", "a.py"], {}, ["unknown option -u", "python -u"]),
         (["run", "--backend"], {}, ["--backend", "--help"]),

@@ -9,4 +9,5 @@ def start() -> None:
     # Both devshim.pth and sitecustomize call this.
     if state.session is None and (inherited := session.inherited()) is not None:
         activation.activate(inherited)
-        main_script.intercept()
+        if not inherited.native:
+            main_script.intercept()

@@ -14,6 +14,10 @@ from devshim.options import Options
 from devshim.selection import choose
 
 _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
+# A file of the user's in this folder, such as code.py, must not stand in for a module that IPython needs.
+_RUN_NOTEBOOK = (
+    "import sys; sys.path[:] = filter(None, sys.path); from devshim.launch import notebook; sys.exit(notebook.main())"
+)
 
 
 def run(program: list[str], options: Options) -> int:
@@ -37,7 +41,8 @@ def _command_line(program: list[str]) -> list[str]:
     if name == "-" or name.startswith(("-m", "-c")) or os.path.isfile(os.path.join(name, "__main__.py")):
         return python
     if name.lower().endswith(".ipynb"):
-        raise UsageError(f"{name!r} is a notebook; put `%load_ext devshim` in its first cell and run it in Jupyter")
+        _check_notebook(name)
+        return [sys.executable, *_interpreter_flags(), "-c", _RUN_NOTEBOOK, *program]
     if name.lower().endswith(_PYTHON_SUFFIXES):
         if not os.path.exists(name):
             raise UsageError(f"there is no script {name!r}; check the name, or give its path from {os.getcwd()}")
@@ -51,6 +56,14 @@ def _command_line(program: list[str]) -> list[str]:
     if os.path.exists(name):
         return python
     raise UsageError(f"there is no script or command {name!r}; check the name, or give its full path")
+
+
+def _check_notebook(name: str) -> None:
+    from devshim.launch.notebook_file import read_cells
+
+    read_cells(name)
+    if find_spec("IPython") is None:
+        raise UsageError('running a notebook needs IPython; run: pip install "devshim[notebook]"')
 
 
 def _find_command(name: str) -> str | None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from devshim import profile
-
 
 @dataclass
 class Route:
@@ -25,20 +23,5 @@ class Route:
 ROUTES: list[Route] = []
 
 
-def _rows() -> profile.Rows:
-    rows = []
-    for route in ROUTES:
-        won = (
-            "won"
-            + ", in an earlier run" * route.cached
-            + f"; {route.frozen_weights} weights frozen" * bool(route.frozen_weights)
-        )
-        for at, (engine, outcome) in enumerate({route.engine: won, **route.reasons}.items()):
-            timing = f"{route.timings[engine]:.3g}" if engine in route.timings else ""
-            rows.append((route.graph * (at == 0), engine, timing, outcome))
-    return rows
-
-
 def add(route: Route) -> None:
     ROUTES.append(route)
-    profile.add_section("compiled graphs", ("graph", "engine", "ms", "outcome"), _rows)

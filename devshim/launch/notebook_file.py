@@ -1,0 +1,74 @@
+"""Reads the code cells of a notebook, in format 3 or 4. nbformat would also refuse flaws that do not affect a run."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from devshim.errors import UsageError
+
+
+class Cell(NamedTuple):
+    # Its place among all the notebook's cells, from 1.
+    number: int
+    source: str
+    tags: list[str]
+
+
+def read_cells(path: str) -> list[Cell]:
+    notebook = _load(path)
+    try:
+        version = notebook["nbformat"]
+        if version not in (3, 4):
+            raise UsageError(f"{path!r} is in notebook format {version!r}; save it in format 4, as Jupyter does")
+        cells = notebook["cells"] if version == 4 else [c for sheet in notebook["worksheets"] for c in sheet["cells"]]
+        code = [(number, cell) for number, cell in enumerate(cells, 1) if cell["cell_type"] == "code"]
+        language = _language(notebook.get("metadata") or {}, [cell for _, cell in code])
+        if "python" not in language.lower():
+            raise UsageError(f"{path!r} is a notebook in {language}; devshim runs only Python")
+        field = "source" if version == 4 else "input"
+        return [Cell(number, _text(cell[field]), _tags(cell)) for number, cell in code]
+    except (KeyError, TypeError, AttributeError) as error:
+        flaw = f"it has no {error}" if isinstance(error, KeyError) else "a part of it has the wrong type"
+        raise _damaged(path, flaw) from error
+
+
+def _load(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except FileNotFoundError as error:
+        raise UsageError(f"there is no notebook {path!r}; check the name, or give its full path") from error
+    except OSError as error:
+        raise UsageError(f"cannot read the notebook {path!r}: {error.strerror}") from error
+    try:
+        return json.loads(data)  # Given bytes, it knows UTF-16 and byte order marks.
+    except (ValueError, RecursionError) as error:
+        start = data.lstrip()[:30].lower()
+        if start.startswith((b"<!doctype", b"<html")):
+            raise UsageError(f"{path!r} is a web page, not a notebook; download the raw file") from error
+        if start.startswith(b"version https://git-lfs"):
+            raise UsageError(f"{path!r} only points to a notebook in Git LFS; run `git lfs pull`") from error
+        raise _damaged(path, f"it is not JSON: {error}" if start else "it is empty") from error
+
+
+def _damaged(path: str, flaw: str) -> UsageError:
+    return UsageError(f"{path!r} is not a valid notebook ({flaw}); restore it, or save it again from Jupyter")
+
+
+def _language(metadata: Any, cells: list[Any]) -> str:
+    named = [
+        (metadata.get("kernelspec") or {}).get("language"),
+        (metadata.get("language_info") or {}).get("name"),
+        metadata.get("language"),
+        *(cell.get("language") for cell in cells),
+    ]
+    return next(filter(None, named), "python")
+
+
+def _text(source: Any) -> str:
+    return "".join(source).replace("\r\n", "\n")
+
+
+def _tags(cell: Any) -> list[str]:
+    return list((cell.get("metadata") or {}).get("tags") or ())

@@ -1,0 +1,43 @@
+"""What has been measured. Each table grows with the program's source, never with the length of its run."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+
+from devshim import fallbacks
+from devshim.router import records
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.calls, self.seconds = 0, 0.0
+
+
+class _Thread(threading.local):
+    """One call is often made of others. Only the outermost is counted."""
+
+    in_operator = False
+    in_redirect = False
+
+
+thread = _Thread()
+# By what was called, the library that called it, and the program's file and line.
+redirects: defaultdict[tuple[str, str, str, int], Tally] = defaultdict(Tally)
+operators: defaultdict[str, Tally] = defaultdict(Tally)
+# By format and shape, with the addresses of the weights that had them.
+layers: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+weights: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+# `devshim.routes()` keeps these, though the table no longer shows them.
+earlier_routes: list[records.Route] = []
+
+
+def add(tally: Tally, seconds: float = 0.0) -> None:
+    tally.calls += 1
+    tally.seconds += seconds
+
+
+def clear() -> None:
+    for counted in (redirects, operators, layers, weights, fallbacks.counts, fallbacks.seconds):
+        counted.clear()
+    earlier_routes[:] = records.ROUTES
