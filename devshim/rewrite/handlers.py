@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 
 from devshim.rewrite import branches
+from devshim.rewrite.guards import only_defers_failure
 from devshim.rewrite.tree import Tree, last_name
 
 IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 CATCH_ALLS = {"Exception", "BaseException"}
 
 
-def is_guarded(tree: Tree, node: ast.AST, errors: set[str]) -> bool:
+def is_guarded(tree: Tree, node: ast.AST, errors: set[str], weigh_guards: bool = False) -> bool:
+    """With `weigh_guards`, a `try` that only puts the failure off does not count."""
     for parent in tree.ancestors(node):
         if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef):
             break
         if isinstance(parent, ast.Try) and node in parent.body and fallbacks(parent, errors):
-            return True
+            return not (weigh_guards and only_defers_failure(tree, parent))
         if isinstance(parent, ast.With) and suppresses(parent, errors):
             return True
         node = parent

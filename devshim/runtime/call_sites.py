@@ -6,7 +6,7 @@ import ast
 import functools
 import linecache
 import warnings
-from types import FrameType
+from types import CodeType, FrameType
 
 from devshim.notices import program_frames
 from devshim.rewrite.decisions import Decision, decide
@@ -42,7 +42,7 @@ def decide_call(
     return decide(tree, (exact or named)[0], positive) if exact or named else None
 
 
-def has_fallback(importing: bool) -> bool:
+def has_fallback(importing: bool, weigh_guards: bool = False) -> bool:
     """Whether the program is inside a `try` that is there to catch this import's or build's failure."""
     catch_alls = CATCH_ALLS if importing else CATCH_ALLS | {"RuntimeError"}
     in_helper = not importing
@@ -53,7 +53,7 @@ def has_fallback(importing: bool) -> bool:
             # also where that is done by a helper, as in `extension = build()`.
             by_helper = in_helper and depth <= 2 and isinstance(statement, ast.Assign | ast.Return)
             direct = depth == 0 or by_helper or _imports(statement)
-            if is_guarded(tree, statement, IMPORT_ERRORS | catch_alls if direct else IMPORT_ERRORS):
+            if is_guarded(tree, statement, IMPORT_ERRORS | catch_alls if direct else IMPORT_ERRORS, weigh_guards):
                 return True
         in_helper = in_helper and frame.f_code.co_name != "<module>"
     return False
@@ -77,9 +77,15 @@ def seeds_host_next() -> bool:
 
 
 def _current_statement(frame: FrameType) -> tuple[Tree | None, ast.stmt | None]:
-    tree = source_tree(frame.f_code.co_filename)
+    return _statement_at(frame.f_code.co_filename, frame.f_code, frame.f_lineno)
+
+
+# An import inside `forward` asks at every call. The code is in the key because a reloaded file has other lines.
+@functools.lru_cache(maxsize=256)
+def _statement_at(path: str, code: CodeType, line: int) -> tuple[Tree | None, ast.stmt | None]:
+    tree = source_tree(path)
     nodes = reversed(tree.nodes) if tree else ()
-    return tree, next((node for node in nodes if isinstance(node, ast.stmt) and _spans(node, frame.f_lineno)), None)
+    return tree, next((node for node in nodes if isinstance(node, ast.stmt) and _spans(node, line)), None)
 
 
 def _spans(node: ast.expr | ast.stmt, line: int) -> bool:

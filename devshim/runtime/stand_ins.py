@@ -8,44 +8,83 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Container, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
+from devshim import portable
 from devshim.state import state
 
-
-@contextlib.contextmanager
-def _supplying(package: str) -> Iterator[None]:
-    finder = _StandInFinder(package)
-    sys.meta_path.append(finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-        for name in finder.made:
-            sys.modules.pop(name, None)
+_one_at_a_time = threading.RLock()
 
 
 def standing_in(package: str) -> contextlib.AbstractContextManager[None]:
-    if package not in state.stand_ins or package in sys.modules or find_spec(package) is not None:
+    maker = state.stand_ins.get(package)
+    if isinstance(maker, portable.Package):
+        return _portable(maker)
+    if maker is None or package in sys.modules or find_spec(package) is not None:
         return contextlib.nullcontext()
     from devshim.runtime.call_sites import has_fallback
 
     return contextlib.nullcontext() if has_fallback(importing=True) else _supplying(package)
 
 
+def _portable(package: portable.Package) -> contextlib.AbstractContextManager[None]:
+    from devshim.runtime.call_sites import has_fallback
+
+    if package.name not in state.options.include and has_fallback(importing=True, weigh_guards=True):
+        return contextlib.nullcontext()
+    condition = package.condition()
+    if condition == portable.USABLE:
+        return contextlib.nullcontext()
+    package.announce(condition)
+    if condition == portable.WITHOUT_KERNELS:
+        return _completing(package)
+    return _supplying(package.name)
+
+
+@contextlib.contextmanager
+def _supplying(package: str) -> Iterator[None]:
+    finder = _StandInFinder(package)
+    with _one_at_a_time:
+        # What a failed import of the real package has left behind.
+        hidden = _take_out(package)
+        sys.meta_path.insert(0, finder)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(finder)
+            _take_out(package)
+            sys.modules.update(hidden)
+
+
+@contextlib.contextmanager
+def _completing(package: portable.Package) -> Iterator[None]:
+    """The real package is in use, with portable parts. Its version may lack a module, as new ones lack `apex.amp`."""
+    finder = _StandInFinder(package.name, package.module_names)
+    sys.meta_path.append(finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def _take_out(package: str) -> dict[str, ModuleType]:
+    names = [name for name in list(sys.modules) if name.startswith(package) and name.partition(".")[0] == package]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 class _StandInFinder:
-    def __init__(self, package: str) -> None:
-        self._package = package
-        self.made: list[str] = []
+    def __init__(self, package: str, only: Container[str] | None = None) -> None:
+        self._package, self._only = package, only
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == self._package else None  # type: ignore[arg-type]
+        serves = name.partition(".")[0] == self._package and (self._only is None or name in self._only)
+        return ModuleSpec(name, self, is_package=True) if serves else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        self.made.append(spec.name)
         module: ModuleType = state.stand_ins[self._package](spec.name)
         return module
 

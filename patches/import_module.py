@@ -1,0 +1,37 @@
+"""`importlib.import_module` of a package that has a portable version, as when a config file names the optimizer."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from devshim.patcher import Patcher
+from devshim.plugins import Patch
+from devshim.portable import Package
+from devshim.rewrite import loader, scope
+from devshim.state import state
+
+
+def _adapt(importlib: ModuleType, patcher: Patcher) -> None:
+    native = importlib.import_module
+
+    @patcher.replace(importlib, "import_module")
+    def import_module(name: str, package: str | None = None) -> Any:
+        try:
+            top = name.partition(".")[0] if isinstance(name, str) else ""
+            if not isinstance(state.stand_ins.get(top), Package):
+                return native(name, package)
+            caller = sys._getframe(1)
+            if not scope.wants_file(str(caller.f_globals.get("__name__")), caller.f_code.co_filename):
+                return native(name, package)
+            from devshim.runtime.stand_ins import standing_in
+
+            with standing_in(top):
+                return native(name, package)
+        except BaseException as error:
+            loader.drop_own_frame(error)
+            raise
+
+
+PATCH = Patch(after_import={"importlib": _adapt})

@@ -1,0 +1,11 @@
+"""Runs the CUDA-written tests in portable_code/ under devshim, in one process."""
+
+from conftest import ROOT
+
+FOLDER = ROOT / "tests" / "portable_code"
+
+
+def test_portable_code(project):
+    cases = sorted(FOLDER.glob("*_cases.py"))
+    result = project.run("-m", "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", FOLDER, *cases)
+    assert " passed" in result.stdout
