@@ -14,7 +14,7 @@ from devshim.cli import main
 from devshim.hardware.machine import GPU_VARIABLES
 
 # Those files are CUDA programs. test_cuda_code.py runs them under `devshim run pytest`.
-collect_ignore = ["cuda_code", "quantized_code", "directml/cuda_code"]
+collect_ignore = ["cuda_code", "library_code", "quantized_code", "directml/cuda_code"]
 # Where torch-directml is installed, programs run on it, and its own tests run too.
 BACKEND = "directml" if find_spec("torch_directml") else "cpu"
 BANNER = "devshim: using " + (".* with DirectML" if BACKEND != "cpu" else "the CPU, because that backend was asked for")

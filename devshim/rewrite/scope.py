@@ -18,6 +18,23 @@ DEVICE_AWARE = frozenset(
     onnx onnxscript onnxruntime openvino tensorflow jax jaxlib cupy numba
     """.split()
 )
+# The parts of those that decide where a model goes. They are rewritten, so that they pick devshim's device as they
+# would a GPU. The parts that pick kernels are not, and keep their plain paths.
+PLACING = tuple(
+    """
+    accelerate lightning lightning_fabric pytorch_lightning
+    transformers.cache_utils transformers.core_model_loading transformers.integrations.accelerate
+    transformers.modeling_utils transformers.pipelines transformers.quantizers transformers.trainer
+    transformers.trainer_pt_utils transformers.trainer_utils transformers.training_args
+    diffusers.hooks.group_offloading diffusers.loaders diffusers.models.model_loading_utils
+    diffusers.models.modeling_utils diffusers.pipelines.pipeline_utils diffusers.quantizers.bitsandbytes
+    diffusers.utils.torch_utils
+    peft.peft_model peft.utils.other
+    sentence_transformers.base sentence_transformers.cross_encoder sentence_transformers.SentenceTransformer
+    sentence_transformers.util.environment
+    """.split()
+)
+_UNTOUCHED = DEVICE_AWARE - {name.partition(".")[0] for name in PLACING}
 # So is this one of transformers', but programs have modules of the same name.
 _DEVICE_AWARE_IF_INSTALLED = frozenset({"kernels"})
 # Imported with torch, large, and free of CUDA code: reading their sources would only slow start-up.
@@ -34,13 +51,13 @@ _CLUE = re.compile(rb"cuda|torch|device|is_cpu|pin_memory|triton|exec|eval|compi
 def wants_file(name: str, path: str) -> bool:
     """Whether a module belongs to the program, by its name and place."""
     options = state.options
-    if not options.include and name.partition(".")[0] in DEVICE_AWARE:
+    if not options.include and name.partition(".")[0] in _UNTOUCHED:
         return False  # torch alone imports a thousand modules.
     names = {name, _installed_name(path) or name}
     excluded, included = _longest_match(names, options.exclude), _longest_match(names, options.include)
     if excluded or included:
         return included > excluded
-    if name in _SCRIPT_RUNNERS:
+    if name in _SCRIPT_RUNNERS or _longest_match(names, PLACING):
         return True
     if _is_standard(path) or path.startswith(SITE_FOLDER):
         return False
@@ -52,6 +69,8 @@ def wants_file(name: str, path: str) -> bool:
 
 def wants_source(name: str, path: str, source: bytes) -> bool:
     """Whether a module that `wants_file` is worth parsing."""
+    if name.partition(".")[0] in DEVICE_AWARE and not state.options.include:
+        return b"cuda" in source or b"torch.device(" in source
     if name not in _SCRIPT_RUNNERS and is_installed(path):
         return b"torch" in source or b"cuda" in source
     return may_need_rewriting(source)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from devshim.patcher import Patcher
+from devshim.rewrite.scope import DEVICE_AWARE
 from devshim.runtime import placement
 from devshim.runtime.placement import HOST, translated, watched_dtypes
 from devshim.state import state
@@ -93,7 +94,7 @@ def _install_tensor_moves(patcher: Patcher) -> None:
         asked = kwargs.get("device", args[0] if args else None)
         args, kwargs = translate_arguments(args, kwargs)
         if on_host and len(args) < 4 and not _copy_is_given(args) and (is_host_copy(asked) or _on_host_line(asked)):
-            kwargs["copy"] = True
+            kwargs["copy"] = kwargs.get("copy") or not _is_being_placed(tensor)
         moved: Tensor = native_to(tensor, *args, **kwargs)
         if watched_dtypes and isinstance(moved, Tensor):
             placement.dtype(moved.dtype)
@@ -112,7 +113,7 @@ def _install_tensor_moves(patcher: Patcher) -> None:
 
         @patcher.replace(Tensor, "cpu")
         def cpu(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if state.cuda_requested and not args:
+            if state.cuda_requested and not args and not _is_being_placed(self):
                 return native_to(self, HOST, copy=True, **kwargs)
             return native_cpu(self, *args, **kwargs)
 
@@ -131,6 +132,16 @@ def cuda_argument(device: Any) -> Any:
     if isinstance(device, str | _Device) and not placement.names_cuda(device):
         raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")
     return device
+
+
+def _is_being_placed(tensor: Tensor) -> bool:
+    """A library that offloads a layer ends with `Parameter(weight).to("cpu")`, and a copy would be no Parameter."""
+    if not isinstance(tensor, nn.Parameter):
+        return False
+    caller = sys._getframe(1)
+    while (package := str(caller.f_globals.get("__name__")).partition(".")[0]) == "devshim" and caller.f_back:
+        caller = caller.f_back
+    return package in DEVICE_AWARE and package != "torch"
 
 
 def _copy_is_given(args: tuple[Any, ...]) -> bool:
