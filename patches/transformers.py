@@ -6,9 +6,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from devshim.notices import say
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
-from devshim.rules import WORKS, Rule
+from devshim.rules import CHANGES, WORKS, Rule
 from devshim.state import state
 
 # Each of these modules has its own name for each check. Elsewhere the same checks choose kernels, and stay truthful.
@@ -34,8 +35,14 @@ def _answer_checks(module: ModuleType, patcher: Patcher) -> None:
 
 
 def _adapt_models(modeling_utils: ModuleType, patcher: Patcher) -> None:
-    if not hasattr(modeling_utils, "kernelize"):
-        return
+    from . import _flash_in_transformers
+
+    if hasattr(modeling_utils, "kernelize"):
+        _keep_cuda_kernels_away(modeling_utils, patcher)
+    _flash_in_transformers.adapt(modeling_utils.PreTrainedModel, patcher)
+
+
+def _keep_cuda_kernels_away(modeling_utils: ModuleType, patcher: Patcher) -> None:
     native = modeling_utils.kernelize
 
     # It would download CUDA kernels for a model whose map says "cuda".
@@ -57,11 +64,28 @@ def _adapt_import_check(dynamic_module_utils: ModuleType, patcher: Patcher) -> N
         return [name for name in native(*args, **kwargs) if name not in state.stand_ins]
 
 
+def _explain_refusal_of_torch(transformers: ModuleType, patcher: Patcher) -> None:
+    """Its own advice is to upgrade torch, which would break torch-directml."""
+    if state.session and state.session.backend_module.endswith("directml") and not transformers.is_torch_available():
+        say(
+            f"transformers {transformers.__version__} needs a newer torch than torch-directml allows; "
+            'run `pip install "transformers<5"`'
+        )
+
+
 PATCH = Patch(
     after_import={
+        "transformers": _explain_refusal_of_torch,
         **dict.fromkeys(_ASKING_FOR_A_GPU, _answer_checks),
         "transformers.modeling_utils": _adapt_models,
         "transformers.dynamic_module_utils": _adapt_import_check,
     },
-    rules=[Rule(WORKS, "uses devshim's device", keywords="device_map")],
+    rules=[
+        Rule(WORKS, "uses devshim's device", keywords="device_map"),
+        Rule(
+            CHANGES,
+            "runs on devshim's portable flash_attn",
+            keywords="use_flash_attention_2 attn_implementation=flash_attention_2 attn_implementation=flash_attention_3",
+        ),
+    ],
 )

@@ -67,6 +67,22 @@ def test_savers_of_memory(stored, expected, switch):
     assert_close(draw(pipeline, "cuda"), expected, rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize("backend", ["flash", "_flash_3_hub", "sage", "xformers", "_native_cudnn"])
+def test_attention_backends(backend):
+    if not hasattr(diffusers, "attention_backend"):
+        pytest.skip("this diffusers has no attention backends")
+    sizes = {"in_channels": 4, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, joint_attention_dim=4, pooled_projection_dim=4, **sizes
+    ).cuda()
+    inputs = [torch.rand(shape).cuda() for shape in [(1, 6, 4), (1, 3, 4), (1, 4), (1,), (6, 3), (3, 3)]]
+    expected = model(*inputs).sample
+    with diffusers.attention_backend(backend):
+        assert_close(model(*inputs).sample, expected)
+    model.set_attention_backend(backend)
+    assert_close(model(*inputs).sample, expected)
+
+
 def test_a_generator_on_the_gpu_repeats(stored):
     pipeline = load(stored).to("cuda")
     pipeline.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(copy.copy(pipeline.scheduler.config))

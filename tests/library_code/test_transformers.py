@@ -1,5 +1,7 @@
 """transformers, as programs for CUDA use it."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -7,8 +9,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 TOKENS = torch.arange(1, 25).reshape(2, 12)
-# The argument was renamed in 4.56.
-DTYPE = "dtype" if tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56) else "torch_dtype"
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+DTYPE = "dtype" if VERSION >= (4, 56) else "torch_dtype"
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,78 @@ def test_generate(llama, way):
     model = AutoModelForCausalLM.from_pretrained(llama)
     expected = model.generate(TOKENS, max_new_tokens=4, num_beams=way.get("num_beams", 1))
     assert torch.equal(model.cuda().generate(TOKENS.cuda(), max_new_tokens=4, **way).cpu(), expected)
+
+
+@pytest.mark.parametrize("name", ["flash_attention_2", "flash_attention_3", "kernels-community/flash-attn2"])
+def test_flash_attention(llama, logits, name):
+    if name != "flash_attention_2" and VERSION < (4, 54):
+        pytest.skip("this transformers knows only one flash attention")
+    model = AutoModelForCausalLM.from_pretrained(llama, attn_implementation=name, **{DTYPE: torch.float16}).cuda()
+    assert model.config._attn_implementation == "flash_attention_2"
+    assert_close(model(TOKENS.cuda()).logits.float().cpu(), logits, rtol=0.02, atol=0.02)
+
+    plain = AutoModelForCausalLM.from_pretrained(llama)
+    assert plain.config._attn_implementation != "flash_attention_2"
+    padded = TOKENS * (torch.arange(12) >= torch.tensor([[4], [0]]))
+    settings = {"max_new_tokens": 3, "output_scores": True, "return_dict_in_generate": True}
+    expected = plain.generate(padded, attention_mask=padded.sign(), **settings).scores
+    scores = model.generate(padded.cuda(), attention_mask=padded.sign().cuda(), **settings).scores
+    assert_close(torch.stack(scores).float().cpu(), torch.stack(expected), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.skipif(VERSION < (4, 44), reason="this transformers does not pack sequences")
+def test_flash_attention_keeps_packed_sequences_apart(llama, logits):
+    settings = {"attn_implementation": "flash_attention_2", "device_map": "cuda", DTYPE: torch.float16}
+    model = AutoModelForCausalLM.from_pretrained(llama, **settings)
+    packed = model(TOKENS.reshape(1, 24).cuda(), position_ids=torch.arange(24).cuda()[None] % 12).logits
+    assert_close(packed.float().cpu().reshape(logits.shape), logits, rtol=0.02, atol=0.02)
+    packed.float().square().mean().backward()
+    assert model.model.layers[0].self_attn.k_proj.weight.grad.float().abs().sum().item() > 0
+
+
+REMOTE_MODEL = """
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import is_flash_attn_2_available
+{imports}
+
+class Config(PretrainedConfig):
+    model_type = "remote"
+
+class Model(PreTrainedModel):
+    config_class = Config
+    _supports_flash_attn = _supports_flash_attn_2 = True
+
+    def __init__(self, config):
+        super().__init__(config)
+        assert torch.cuda.is_available()
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        assert x.is_cuda
+        return flash_attn_func(x, x, x, causal=True) * self.scale.to(x)
+"""
+IMPORT = "from flash_attn import flash_attn_func"
+
+
+@pytest.mark.parametrize(
+    ("imports", "attention"),
+    [
+        (f"import triton\n{IMPORT}", "eager"),
+        (f"if is_flash_attn_2_available():\n    {IMPORT}", "flash_attention_2"),
+        (f"try:\n    {IMPORT}\nexcept ImportError:\n    print('no flash attention')", "flash_attention_2"),
+    ],
+    ids=["bare", "if", "try"],
+)
+def test_remote_code(tmp_path, imports, attention):
+    (tmp_path / "modeling.py").write_text(REMOTE_MODEL.format(imports=imports))
+    classes = {"AutoConfig": "modeling.Config", "AutoModel": "modeling.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "remote", "auto_map": classes}))
+    config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
+    model = transformers.AutoModel.from_config(config, trust_remote_code=True, attn_implementation=attention).cuda()
+    x = torch.randn(1, 2, 5, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    assert_close(model(x.transpose(1, 2).half().cuda()).transpose(1, 2).float().cpu(), expected, rtol=0, atol=0.01)
 
 
 def test_a_real_model_continues_a_text():

@@ -1,0 +1,81 @@
+"""diffusers. Its modules that place a model are rewritten (see `scope.PLACING`). This sees to its CUDA attention."""
+
+from __future__ import annotations
+
+import functools
+import re
+from types import ModuleType
+from typing import Any
+
+from devshim.notices import say_once
+from devshim.patcher import Patcher
+from devshim.plugins import Patch
+from devshim.rules import CHANGES, Rule
+from devshim.state import state
+
+_INSTEAD = "diffusers uses PyTorch's own attention in place of"
+_NEEDS_CUDA = re.compile("flash|sage|xformers|aiter|cudnn|efficient")
+_SWITCH = "set_use_memory_efficient_attention_xformers"
+
+
+def _make_xformers_optional(module: ModuleType, patcher: Patcher) -> None:
+    def wrap(owner: type) -> None:
+        native = getattr(owner, _SWITCH)
+
+        # The layer keeps its own processor, which computes the same and needs as little memory.
+        @patcher.replace(owner, _SWITCH)
+        def switch(self: Any, use_memory_efficient_attention_xformers: bool, *args: Any, **kwargs: Any) -> None:
+            if module.is_xformers_available() and not state.target.emulates_cuda:
+                native(self, use_memory_efficient_attention_xformers, *args, **kwargs)
+            elif use_memory_efficient_attention_xformers:
+                say_once(f"{_INSTEAD} xformers")
+
+    for owner in list(vars(module).values()):
+        if isinstance(owner, type) and owner.__module__ == module.__name__ and _SWITCH in vars(owner):
+            wrap(owner)
+
+
+def _adapt_backends(dispatch: ModuleType, patcher: Patcher) -> None:
+    registry, plain = dispatch._AttentionBackendRegistry, dispatch.AttentionBackendName.NATIVE
+    tables = registry._backends, registry._constraints, registry._supported_arg_names
+    native_check = dispatch._check_attention_backend_requirements
+
+    def can_run(backend: Any) -> bool:
+        try:
+            native_check(backend)
+        except RuntimeError:
+            return False
+        return not state.target.emulates_cuda
+
+    @patcher.replace(dispatch, "_check_attention_backend_requirements")
+    def check(backend: Any) -> None:
+        if not _NEEDS_CUDA.search(backend.value) or can_run(backend):
+            return native_check(backend)
+        say_once(f"{_INSTEAD} its {backend.value!r} backend")
+        for table in tables:
+            patcher.on_undo(functools.partial(table.__setitem__, backend, table[backend]))
+            table[backend] = table[plain]
+        return None
+
+    if native_download := getattr(dispatch, "_maybe_download_kernel_for_backend", None):
+
+        @patcher.replace(dispatch, "_maybe_download_kernel_for_backend")
+        def download(backend: Any) -> None:
+            if tables[0].get(backend) is not tables[0][plain]:
+                native_download(backend)
+
+
+PATCH = Patch(
+    after_import={
+        "diffusers.models.attention": _make_xformers_optional,
+        "diffusers.models.attention_processor": _make_xformers_optional,
+        "diffusers.models.attention_dispatch": _adapt_backends,
+    },
+    rules=[
+        Rule(
+            CHANGES,
+            "becomes PyTorch's own attention",
+            names=".enable_xformers_memory_efficient_attention .set_attention_backend",
+        )
+    ],
+)
