@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import linecache
 import sys
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ from devshim.state import state
 
 FLASH = "flash_attention_2"
 _UTILITIES = "transformers.modeling_flash_attention_utils"
-_IS_AVAILABLE = "is_flash_attn_2_available"
+_COMPLETED = "_devshim_has_flash_attn"
 
 
 def adapt(model_class: Any, patcher: Patcher) -> None:
@@ -82,28 +83,34 @@ def _supply(model_class: type, patcher: Patcher) -> None:
     package = state.stand_ins["flash_attn"]
     assert isinstance(package, portable.Package)
     package.announce(package.condition())
-    owners = [base.__module__ for base in model_class.__mro__ if base.__module__ != "transformers.modeling_utils"]
+    # The modules that define the model, without transformers' own base classes.
+    owners = [base.__module__ for base in model_class.__mro__ if hasattr(base, "_from_config")][:-1]
     modules = [sys.modules[name] for name in dict.fromkeys([_UTILITIES, *owners]) if name in sys.modules]
     with supplying("flash_attn"):
         for module in modules:
-            if module.__name__.partition(".")[0] not in ("torch", "builtins") and vars(module).get(_IS_AVAILABLE) != _yes:
+            if _COMPLETED not in vars(module):
                 _complete(module, patcher)
         if load := getattr(sys.modules.get(_UTILITIES), "lazy_import_flash_attention", None):
             load(FLASH)
 
 
-def _yes(*version: object) -> bool:
-    return True
-
-
 def _complete(module: ModuleType, patcher: Patcher) -> None:
     """Make the imports that the module skipped for want of flash_attn, and change its answers to match."""
-    checks = [name for name in vars(module) if name == _IS_AVAILABLE or name.startswith("is_flash_attn_greater_or_")]
-    if not checks:
-        return
-    for name in checks:
-        patcher.set(module, name, _yes)
-    for statement in ast.parse(inspect.getsource(module)).body:
-        guard = statement.body[0] if isinstance(statement, ast.Try) else statement
-        if isinstance(guard, ast.If) and _IS_AVAILABLE in ast.unparse(guard.test):
-            exec(compile(ast.Module([statement], []), inspect.getfile(module), "exec"), vars(module))
+    patcher.set(module, _COMPLETED, True)
+    for name in list(vars(module)):
+        if name == "is_flash_attn_2_available" or name.startswith("is_flash_attn_greater_or_equal"):
+            patcher.set(module, name, lambda *version: True)
+    path = getattr(module, "__file__", None) or ""
+    for statement in ast.parse("".join(linecache.getlines(path))).body:
+        if _guards_flash_imports(statement):
+            exec(compile(ast.Module([statement], []), path, "exec"), vars(module))
+
+
+def _guards_flash_imports(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return "is_flash_attn_2_available" in ast.unparse(statement.test)
+    if isinstance(statement, ast.Try):
+        imports = [ast.unparse(node) for node in statement.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        takes_flash = any(text.split()[1].partition(".")[0] == "flash_attn" for text in imports)
+        return takes_flash or any(map(_guards_flash_imports, statement.body))
+    return False

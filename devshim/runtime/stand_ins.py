@@ -28,7 +28,7 @@ def standing_in(package: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     from devshim.runtime.call_sites import has_fallback
 
-    return contextlib.nullcontext() if has_fallback(importing=True) else _supplying(package)
+    return contextlib.nullcontext() if has_fallback(importing=True) else supplying(package)
 
 
 def _portable(package: portable.Package) -> contextlib.AbstractContextManager[None]:
@@ -42,11 +42,11 @@ def _portable(package: portable.Package) -> contextlib.AbstractContextManager[No
     package.announce(condition)
     if condition == portable.WITHOUT_KERNELS:
         return _completing(package)
-    return _supplying(package.name)
+    return supplying(package.name)
 
 
 @contextlib.contextmanager
-def _supplying(package: str) -> Iterator[None]:
+def supplying(package: str) -> Iterator[None]:
     finder = _StandInFinder(package)
     with _one_at_a_time:
         # What a failed import of the real package has left behind.
