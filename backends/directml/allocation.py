@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +21,23 @@ from .stand_ins import HostTensor, Mirror, set_data
 
 _Key = torch._C.DispatchKey
 _OTHER_KEYS = {"cpu": _Key.CPU, "meta": _Key.Meta, "cuda": _Key.CUDA}
+_QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 _native_allocate = aten.empty_strided.default._op_dk
 _bfloat16_was_asked_for = False
+_first_allocation = threading.Lock()
+_before_first_allocation: list[Callable[[], None]] = []
+
+
+def before_first_allocation(patcher: Patcher, prepare: Callable[[], None]) -> None:
+    _before_first_allocation.append(prepare)
+    patcher.on_undo(_before_first_allocation.clear)
+
+
+def _prepare() -> None:
+    with _first_allocation:
+        for prepare in _before_first_allocation:
+            prepare()
+        _before_first_allocation.clear()
 
 
 def install(patcher: Patcher) -> None:
@@ -56,11 +72,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> Any:
     # This stands in for the kernel that picks the device's own, which is the one way to keep DirectML's in reach.
-    kind = (options.get("device") or CPU).type
+    kind, dtype = (options.get("device") or CPU).type, options.get("dtype")
     if kind == device.TYPE:
-        return _allocate(size, stride, options.get("dtype"))
-    dtype = options.get("dtype")
-    if dtype is not None and "torch.q" in str(dtype):
+        return _allocate(size, stride, dtype)
+    if dtype in _QUANTIZED:
         return _native_allocate(_Key.QuantizedCPU, size, stride, **options)
     return _native_allocate(_OTHER_KEYS[kind], size, stride, **options)
 
@@ -71,6 +86,8 @@ def _empty(size: Sequence[int], dtype: torch.dtype | None = None, **options: Any
 
 
 def _allocate(size: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype | None) -> Tensor:
+    if _before_first_allocation:
+        _prepare()
     dtype = stored_dtype(dtype or torch.get_default_dtype())
     # A copy into an int64 tensor is exact only if that is contiguous.
     if stride is None or dtype is torch.int64:

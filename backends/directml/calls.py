@@ -13,6 +13,7 @@ from .device import CPU, KEY, inside_kernel
 from .stand_ins import native
 
 NUMBERS = (int, float, complex)
+_SEQUENCES = (list, tuple)
 # Batch norm's schema does not say that it updates these.
 _STATISTICS = ("running_mean", "running_var")
 
@@ -21,6 +22,7 @@ class Signature:
     def __init__(self, operator: Any) -> None:
         arguments = operator._schema.arguments
         self.operator = operator
+        self.native_kernel = functools.partial(operator._op_dk, KEY)
         self.name: str = operator.overloadpacket.__name__
         self.positional = [argument.name for argument in arguments if not argument.kwarg_only]
         self.keywords = [argument.name for argument in arguments if argument.kwarg_only]
@@ -71,9 +73,13 @@ class Call:
 
     def natively(self, /, **changes: Any) -> Any:
         """Call DirectML's own kernel."""
-        changes = {name: map_tensors(native, value) for name, value in changes.items()}
+        if changes:
+            changes = {name: map_tensors(native, value) for name, value in changes.items()}
         with inside_kernel:
-            return self.run(functools.partial(self.signature.operator._op_dk, KEY), changes)
+            return self.run(self.signature.native_kernel, changes)
+
+    def has_bare_numbers(self) -> bool:
+        return any(isinstance(self.arguments[name], NUMBERS) for name in self.signature.inputs)
 
     def run(self, function: Callable[..., Any], changes: Mapping[str, Any], bare_numbers: bool = True) -> Any:
         signature, arguments = self.signature, {**self.arguments, **changes}
@@ -93,18 +99,23 @@ class Call:
         return torch.scalar_tensor(number, dtype=dtype, device=CPU)
 
 
+def run_natively(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """DirectML's own kernel, for a repair that knows its arguments to be fit for it."""
+    return Call.of(signature(operator), map_tensors(native, args), kwargs).natively()
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(value)
     return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         mapped = [map_tensors(function, item) for item in value]
         return mapped if isinstance(value, list) else tuple(mapped)
     return function(value) if isinstance(value, Tensor) else value

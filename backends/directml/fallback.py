@@ -27,9 +27,10 @@ _NOT_COMPUTING = frozenset(
 
 def on_host(call: Call, reason: str) -> Any:
     name = call.signature.name
-    if name not in _NOT_COMPUTING and torch.Tag.inplace_view not in call.signature.operator.tags:
-        fallbacks.record(name, reason)
-    return run_on_host(call)
+    if name in _NOT_COMPUTING or torch.Tag.inplace_view in call.signature.operator.tags:
+        return run_on_host(call)
+    with fallbacks.on_cpu(name, reason):
+        return run_on_host(call)
 
 
 def run_on_host(call: Call) -> Any:

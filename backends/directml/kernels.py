@@ -16,6 +16,7 @@ from devshim.runtime import dispatcher
 from . import fallback, repairs, transfer
 from .calls import NUMBERS, Call, Signature, signature
 from .device import KEY
+from .repairs.common import is_plain
 from .repairs.repair import MISSING, Repair
 
 _BELOW_GUARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -23,7 +24,7 @@ _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "Co
 # DirectML's kernels for these are sound, or allocation.py has replaced them.
 _UNGUARDED = frozenset(
     """
-    alias _reshape_alias reshape as_strided_ _copy_from _copy_from_and_resize copy_ empty
+    alias _reshape_alias reshape _unsafe_view _copy_from _copy_from_and_resize copy_ empty
     empty_strided full ones_like _efficientzerotensor resize_ set_ view_as_complex
     """.split()
 )
@@ -33,6 +34,9 @@ class Kernels:
     def __init__(self, patcher: Patcher) -> None:
         self._patcher = patcher
         self._seen: set[str] = set()
+        # Tensors on the CPU meet the guards too, so those wait until the process has a tensor on the device.
+        self._waiting_guards: dict[str, dispatcher.Kernel] = {}
+        self._guards_are_needed = False
         dispatcher.register(patcher, "PrivateUse1", repairs.REPLACEMENTS)
         dispatcher.register(patcher, "AutogradPrivateUse1", repairs.DIFFERENTIABLE)
         dispatcher.register(patcher, "SparsePrivateUse1", {name: _sparse_kernel(name) for name in repairs.SPARSE})
@@ -40,15 +44,23 @@ class Kernels:
 
     def cover_new_operators(self) -> None:
         """Guard each kernel of DirectML's, and supply each that it lacks. Libraries add operators as they load."""
-        guards, supplied = {}, {}
+        supplied = {}
         for name in self._new_names():
-            if _has_kernel(name, "PrivateUse1") and (name.startswith("aten::") or repairs.own(_family(name))):
-                guards[name] = _lazy(_guard, name)
-            elif _lacks_kernel(name) and (_has_kernel(name, "CPU") or repairs.own(_family(name))):
+            family = _family(name)
+            if family in repairs.NEVER_NATIVE and _has_kernel(name, "PrivateUse1"):
+                supplied[name] = _lazy(_repaired_kernel, name)
+            elif _has_kernel(name, "PrivateUse1") and (name.startswith("aten::") or repairs.own(family)):
+                self._waiting_guards[name] = _lazy(_guard, name)
+            elif _lacks_kernel(name) and (_has_kernel(name, "CPU") or repairs.own(family)):
                 supplied[name] = _lazy(_supplied_kernel, name)
+        dispatcher.register(self._patcher, "PrivateUse1", supplied)
+        if self._guards_are_needed:
+            self.raise_guards()
+
+    def raise_guards(self) -> None:
+        guards, self._waiting_guards, self._guards_are_needed = self._waiting_guards, {}, True
         # A kernel for the device itself would hide DirectML's. One key higher, it stays in reach.
         dispatcher.register(self._patcher, "BackendSelect", guards, with_keyset=True)
-        dispatcher.register(self._patcher, "PrivateUse1", supplied)
 
     def follow_libraries(self, watch: ImportWatch) -> None:
         watch.after_import("torchvision", lambda module: self.cover_new_operators())
@@ -97,15 +109,24 @@ def _lazy(make: Any, name: str) -> dispatcher.Kernel:
     return lambda *args, **kwargs: made()(*args, **kwargs)
 
 
+def _repaired_kernel(signature: Signature, family: str) -> dispatcher.Kernel:
+    table, plain_table = repairs.for_native_kernel(signature, family), repairs.for_plain_calls(signature, family)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(signature, args, kwargs)
+        repair = _first_needed(plain_table if is_plain(call) else table, call)
+        return _deliver(call, call.natively()) if repair is None else _apply(repair, call)
+
+    return kernel
+
+
 def _guard(signature: Signature, family: str) -> dispatcher.Kernel:
-    table = repairs.for_native_kernel(signature, family)
+    kernel = _repaired_kernel(signature, family)
 
     def guard(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not keys.has(KEY):
-            return _pass_on(signature, keys & _BELOW_GUARDS, args, kwargs)
-        call = Call.of(signature, args, kwargs)
-        repair = _first_needed(table, call)
-        return _deliver(call, call.natively()) if repair is None else _apply(repair, call)
+        if keys.has(KEY):
+            return kernel(*args, **kwargs)
+        return _pass_on(signature, keys & _BELOW_GUARDS, args, kwargs)
 
     return guard
 
@@ -165,7 +186,7 @@ def _apply(repair: Repair, call: Call) -> Any:
 
 def _deliver(call: Call, result: Any) -> Any:
     """Many of DirectML's kernels return a new tensor, and leave `out=` or `self`, and so its views, as they were."""
-    if not call.outputs:
+    if not call.outputs or (result is call.outputs[0] and call.signature.returns):
         return result
     values = result if isinstance(result, tuple) else (result,)
     stored = tuple(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import allocation, transfer
 from .calls import Call, map_tensors, signature, tensors_in
-from .device import KEY, MOST_STORED_DIMENSIONS, aten
-from .stand_ins import OffsetView, native, set_data, storage_up_to
+from .device import MOST_STORED_DIMENSIONS, aten
+from .stand_ins import OffsetView, native, native_view, set_data, storage_up_to
 
 # A view operator is run on a meta tensor, to learn the shape and the offset that it gives.
 _ANY_LENGTH = 2**48
@@ -25,7 +25,7 @@ def view_of(root: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
         return allocation.reinterpret(storage, lambda host: host.as_strided(size, stride, offset))
     if offset:
         return OffsetView(root, size, stride, offset)
-    return aten.as_strided.default._op_dk(KEY, root, size, stride)  # type: ignore[no-any-return]
+    return native_view(root, size, stride)
 
 
 def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

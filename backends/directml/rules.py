@@ -49,17 +49,14 @@ def rules(dtypes: Sequence[str]) -> list[Rule]:
         Rule(CHANGES, "is dropped, which changes no result", names="torch.optim", keywords="fused"),
         Rule(
             CHANGES,
-            "raises for a tensor on the device, as DirectML hides its memory",
-            "move the tensor to the CPU first",
+            "tells which tensors share memory, but gives no access to it, as DirectML hides it",
+            "move the tensor to the CPU to read its memory",
             names=".data_ptr .untyped_storage",
         ),
         Rule(
             BLOCKS,
             "is not supported on DirectML",
             "do without it, or use --backend cpu",
-            names="""
-                .register_comm_hook torch.distributed.algorithms.Join torch.distributed.algorithms.join.Join
-                torch.sparse_csr_tensor torch.sparse_csc_tensor .to_sparse_csr .to_sparse_csc torch.library.custom_op
-            """,
+            names="torch.sparse_csr_tensor torch.sparse_csc_tensor .to_sparse_csr .to_sparse_csc",
         ),
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,9 @@ from . import device
 from .device import KEY, aten
 
 set_data = vars(torch._C.TensorBase)["data"].__set__
-_native_view: Callable[..., Tensor] = functools.partial(aten.as_strided.default._op_dk, KEY)
+_restride = functools.partial(aten._reshape_alias.default._op_dk, KEY)
+# Given an offset, this returns a new tensor in spite of its name.
+_restride_at = functools.partial(aten.as_strided_.default._op_dk, KEY)
 
 
 class StandIn(Tensor):
@@ -108,6 +110,12 @@ class OffsetView(StandIn):
         return dispatch(func, args, kwargs or {})
 
 
+def native_view(tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Tensor:
+    """DirectML's own `as_strided`, by way of two operators whose kernels are still in reach."""
+    view: Tensor = _restride_at(tensor, size, stride, offset) if offset else _restride(tensor, size, stride)
+    return view
+
+
 def span(tensor: Tensor) -> int:
     """How many elements lie from a tensor's first to its last."""
     if tensor.is_contiguous():
@@ -118,19 +126,19 @@ def span(tensor: Tensor) -> int:
 def storage_up_to(view: Tensor) -> Tensor:
     """A tensor's storage as one row, from its start to the tensor's last element."""
     root = view.root if isinstance(view, OffsetView) else view
-    return _native_view(root, [view.storage_offset() + span(view)], [1])
+    return native_view(root, [int(view.storage_offset()) + span(view)], [1])
 
 
 def native(tensor: Tensor) -> Tensor:
     """A tensor of DirectML's own to read the values from. Only its flat offset views are sound for every dtype."""
     if not isinstance(tensor, OffsetView):
         return tensor
-    storage, offset = storage_up_to(tensor), tensor.storage_offset()
-    return _native_view(_native_view(storage, [len(storage) - offset], [1], offset), tensor.shape, tensor.stride())
+    storage, offset = storage_up_to(tensor), int(tensor.storage_offset())
+    return native_view(native_view(storage, [len(storage) - offset], [1], offset), tensor.shape, tensor.stride())
 
 
 def native_target(tensor: Tensor) -> Tensor:
     """A tensor of DirectML's own that is good for one copy into it."""
     if not isinstance(tensor, OffsetView):
         return tensor
-    return _native_view(storage_up_to(tensor), tensor.shape, tensor.stride(), tensor.storage_offset())
+    return native_view(storage_up_to(tensor), tensor.shape, tensor.stride(), int(tensor.storage_offset()))

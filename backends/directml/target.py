@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,7 @@ class DirectMlTarget(Target):
         self._peak = 0
 
     def install(self, patcher: Patcher) -> None:
+        self._may_have_tensors = "torch_directml" in sys.modules
         if hasattr(importlib.import_module("torch_directml"), "PrivateUse1Module"):
             self._repair(patcher)
             return
@@ -57,6 +59,10 @@ class DirectMlTarget(Target):
         kernels, watch = Kernels(patcher), ImportWatch(patcher)
         kernels.cover_new_operators()
         kernels.follow_libraries(watch)
+        if self._may_have_tensors:
+            kernels.raise_guards()
+        else:
+            allocation.before_first_allocation(patcher, kernels.raise_guards)
         for part in (allocation, autocast, checkpoints, collectives, data_parallel, parameters, storages, torchscript):
             part.install(patcher)
         switches.install(patcher, watch)

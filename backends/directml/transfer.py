@@ -6,6 +6,7 @@ download's destination, and cuts int64 to 32 bits on most of its paths.
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -16,6 +17,7 @@ from .device import CPU, aten
 from .stand_ins import HostTensor, OffsetView, native, native_target, storage_up_to
 
 _FLOAT16_OVERFLOW = 65520
+_LEAST_NORMAL_FLOAT16 = 2**-14
 
 
 def _native_copy(source: Tensor, target: Tensor) -> Tensor:
@@ -132,11 +134,25 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
     elif target.dtype is torch.bool and source.dtype is not torch.bool:
         _native_copy(source != 0, target)
     elif target.dtype is torch.float16 and source.dtype is not torch.float16:
-        # DirectML would turn an overflow into the largest finite number.
-        wide = source.float()
-        _native_copy(torch.where(wide.abs() >= _FLOAT16_OVERFLOW, wide * math.inf, wide), target)
+        _native_copy(_rounded_for_float16(source.float()), target)
     else:
         _native_copy(source, target)
+
+
+def _rounded_for_float16(wide: Tensor) -> Tensor:
+    """DirectML would turn an overflow into the largest finite number, and may round toward zero."""
+    size, rounded = wide.abs(), wide
+    if _truncates_to_float16():
+        # Each of these sums pushes the digits that float16 lacks out of a float32.
+        scaled = wide * (2**13 + 1)
+        rounded = torch.where(size < _LEAST_NORMAL_FLOAT16, (wide + 0.75) - 0.75, scaled - (scaled - wide))
+    return torch.where(size >= _FLOAT16_OVERFLOW, wide * math.inf, rounded)
+
+
+@functools.cache
+def _truncates_to_float16() -> bool:
+    nearly_one = upload(torch.tensor([1 - 2**-20], dtype=torch.float32, device=CPU))
+    return download(_native_copy(nearly_one, torch.empty_like(nearly_one, dtype=torch.float16))).item() != 1
 
 
 def _copy_64_bits(target: Tensor, source: Tensor) -> None:

@@ -8,7 +8,7 @@ import warnings
 import torch
 from generated_samples import GENERATORS, generate
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import devshim
@@ -28,10 +28,12 @@ SPOILERS = {
     ],
     "huge": [([sign * size for sign in (1, -1) for size in (1e-30, 1e-9, 88, 100, 3e4, 1e7, 1e11, 1e25, 3e38)], 0.7)],
 }
-# LAPACK may not return, and the others turn the numbers into indices or sizes.
+# LAPACK may not return, and the others turn the numbers into integers.
 UNDEFINED_AT_EXTREMES = """
-    linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist
+    linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist frexp polynomial
 """.split()
+# Which of the two these give depends on the order of their steps, which differs between the CPU and CUDA too.
+NAN_OR_INFINITY = "var_mean std_mean batch_norm instance_norm layer_norm _softmax_backward_data".split()
 TAKE_HUGE_NUMBERS = """
     max min amax amin argmax argmin aminmax clamp sort argsort topk where softmax log_softmax logsumexp logaddexp
     nn.functional.softmin nn.functional.gelu nn.functional.hardswish nn.functional.leaky_relu nn.functional.glu
@@ -74,11 +76,18 @@ def check(name, settings):
             try:
                 _compare(op, sample, settings, _run(op, sample, settings, devshim.device()), expected)
             except Mismatch as error:
-                return "wrong", f"{error}; {sample.summary()}"
+                return "wrong", f"{error}; {_describe(sample)}"
             except Exception as error:
-                return "raises", f"{type(error).__name__}: {str(error)[:300]}; {sample.summary()}"
+                return "raises", f"{type(error).__name__}: {str(error)[:300]}; {_describe(sample)}"
         checked += 1
     return "right" if checked else "no samples", ""
+
+
+def _describe(sample):
+    def brief(tensor):
+        return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+    return str(tree_map_only(torch.Tensor, brief, (sample.input, *sample.args, dict(sample.kwargs)))).replace("'", "")
 
 
 def _samples(op, settings):
@@ -102,7 +111,8 @@ def _samples(op, settings):
         samples += [generate(_full_name(op), chooser, dtype) for _ in range(4 * settings.samples)]
     if settings.form in SPOILERS:
         samples = [sample for sample in samples if _takes_extremes(op, sample, settings.form)]
-        return [_spoiled(sample, *spoiler) for sample in samples for spoiler in SPOILERS[settings.form]]
+        spoiled = [_spoiled(op, sample, *spoiler) for sample in samples for spoiler in SPOILERS[settings.form]]
+        return spoiled + (_every_number(op, samples[0], SPOILERS[settings.form][0][0], dtype) if samples else [])
     return samples
 
 
@@ -115,16 +125,29 @@ def _takes_extremes(op, sample, form):
     return form == "extremes" or isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) or op.name in TAKE_HUGE_NUMBERS
 
 
-def _spoiled(sample, numbers, share):
+def _spoiled(op, sample, numbers, share):
     numbers = torch.tensor(numbers)
 
     def spoil(value):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_sparse:
             return value
+        if "conv_transpose" in op.name and value is not sample.input:
+            return value  # Algorithms differ in whether a weight meets the zeros between the inputs.
         chosen = numbers[torch.randint(len(numbers), value.shape)].to(value.dtype)
         return torch.where(torch.rand(value.shape) < share, chosen, value.detach())
 
     return sample.transform(spoil)
+
+
+def _every_number(op, sample, numbers, dtype):
+    """An element-wise operator gets each of the numbers, or each pair of them."""
+    numbers = torch.tensor([*numbers, 0.5, -0.5, 3, -3]).to(dtype)
+    if isinstance(op, UnaryUfuncInfo) and not any(isinstance(x, torch.Tensor) for x in sample.args):
+        return [SampleInput(numbers, args=sample.args, kwargs=sample.kwargs)]
+    if isinstance(op, BinaryUfuncInfo):
+        others = [numbers, *(numbers.tolist() if op.supports_rhs_python_scalar else ())]
+        return [SampleInput(numbers[:, None], args=(other,), kwargs=sample.kwargs) for other in others]
+    return []
 
 
 def _is_repeatable(op, sample):
@@ -223,6 +246,8 @@ def _compare(op, sample, settings, actual, expected):
         if settings.form == "plain" and name.startswith("result") and _breaks_view(value, wanted):
             raise Mismatch(f"{name} is not contiguous, so .view() would fail")
         value, wanted = (_dense(tensor) for tensor in (value, wanted))
+        if settings.form == "extremes" and any(word in op.name for word in NAN_OR_INFINITY):
+            value, wanted = (tensor.nan_to_num(math.nan, math.nan, math.nan) for tensor in (value, wanted))
         if not _close(value, wanted) and not _as_close_as_the_cpu(op, sample, settings, name, value, wanted):
             raise Mismatch(f"{name} is {_first_difference(value, wanted)}")
 

@@ -8,18 +8,39 @@ from __future__ import annotations
 import functools
 
 from ..calls import Signature
-from . import common, convolution, indexing, layers, matmul, pointwise, pooling, recurrent, reductions, rows, shapes
+from . import (
+    angles,
+    common,
+    composites,
+    convolution,
+    indexing,
+    layers,
+    matmul,
+    pointwise,
+    pooling,
+    recurrent,
+    reductions,
+    rows,
+    shapes,
+)
 from .repair import Repair
 
 TABLE = [
     repair
-    for module in (pointwise, reductions, indexing, rows, shapes, matmul, pooling, layers)
+    for module in (pointwise, angles, reductions, indexing, rows, shapes, matmul, pooling, layers)
     for repair in module.REPAIRS
 ]
-# Kernels in place of torch's own composite ones, which read the storage that DirectML hides.
+# Kernels for views, in place of DirectML's, or of torch's composite ones, which read the storage that DirectML hides.
 REPLACEMENTS = shapes.REPLACEMENTS
 # Kernels above autograd, which then derives the backward pass from the operators that they call.
-DIFFERENTIABLE = recurrent.KERNELS | convolution.KERNELS
+DIFFERENTIABLE = recurrent.KERNELS | convolution.KERNELS | composites.KERNELS
+# No call gets to DirectML's kernel, so the repair takes its place, where tensors on the CPU do not meet it.
+NEVER_NATIVE = frozenset(
+    """
+    embedding embedding_dense_backward index _index_put_impl constant_pad_nd rsub relu hardtanh var std_mean
+    nll_loss2d_forward nll_loss2d_backward _cdist_forward multinomial floor_divide _to_sparse
+    """.split()
+)
 # The ways to a first sparse tensor. From there on it is a HostTensor.
 SPARSE = ("_to_copy", "empty.memory_format", "_sparse_coo_tensor_with_dims_and_tensors")
 
@@ -38,9 +59,15 @@ def own(family: str) -> list[Repair]:
 
 
 def for_native_kernel(signature: Signature, family: str) -> list[Repair]:
-    if signature.operator.is_view or family == "_unsafe_view":
+    if family == "as_strided":  # A change of shape has none of the common faults.
         return own(family)
-    return [*common.first(signature, family), *own(family), *common.last(signature, family)]
+    rows = [*common.first(signature, family), *own(family), *common.last(signature, family)]
+    return [*rows, Repair("", "its kernel is not sound")] if family in NEVER_NATIVE else rows
+
+
+def for_plain_calls(signature: Signature, family: str) -> list[Repair]:
+    """The rows that remain when `common.is_plain` holds."""
+    return [row for row in for_native_kernel(signature, family) if not common.is_ruled_out(row, signature)]
 
 
 def for_missing_kernel(family: str) -> list[Repair]:

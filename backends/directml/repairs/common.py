@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import device, fallback, transfer
 from ..allocation import stored_dtype
 from ..calls import Call, Signature, map_tensors, tensors_in
-from ..device import FLOATS, INTEGERS
+from ..device import FLOATS, INTEGERS, MOST_DIMENSIONS
 from . import many_dimensions
 from .repair import Repair
 
@@ -24,10 +24,11 @@ _TAKE_MANY_DIMENSIONS = (
     "index _index_put_impl index_select constant_pad_nd native_layer_norm native_layer_norm_backward".split()
 )
 _TAKE_EMPTY_TENSORS = ("cat", "native_batch_norm_backward")
+_INEXACT = "its integer kernel is missing or inexact"
 _POINTWISE = frozenset("floor_divide rsub".split())
 
 _MOVING = """
-    _local_scalar_dense cat where fill zero equal index index_select gather embedding masked_fill flip repeat tril triu
+    cat where fill equal index index_select gather embedding masked_fill flip repeat tril triu
     constant_pad_nd _index_put_impl scatter masked_select nonzero random randperm bernoulli
 """
 _COMPARING = "eq ne lt le gt ge logical_and logical_or logical_xor logical_not all any isnan isinf"
@@ -40,8 +41,8 @@ _EXACT = {
 }
 _READ_STRIDES = frozenset(
     f"""
-    {_COMPARING} {_BITWISE} add sub mul div neg where fill zero sum mean cat mm addmm bmm
-    _local_scalar_dense index _index_put_impl constant_pad_nd
+    {_COMPARING} {_BITWISE} add sub mul div neg where fill sum mean cat mm addmm bmm
+    index _index_put_impl constant_pad_nd
     """.split()
 )
 # In float16 these lose nothing, or sum in float32 themselves.
@@ -76,11 +77,26 @@ def first(signature: Signature, family: str) -> list[Repair]:
 
 def last(signature: Signature, family: str) -> list[Repair]:
     inexact = {dtype for dtype in INTEGERS if family not in _EXACT[dtype]}
-    rows = [Repair("", "its integer kernel is missing or inexact", lambda c: not inexact.isdisjoint(_value_types(c)))]
+    rows = [Repair("", _INEXACT, lambda c: not inexact.isdisjoint(_value_types(c)))]
     if signature.scalars:
         rows.append(_LARGE_SCALAR)
     rows.append(_FLOAT16_SCALAR if family in _SOUND_IN_FLOAT16 else _FLOAT16)
     return rows
+
+
+def is_plain(call: Call) -> bool:
+    """True of most calls: float32 tensors on the device, of an ordinary shape. One look then stands for many rows."""
+    for tensor in call.inputs + call.outputs:
+        if tensor.dtype is not torch.float32 or tensor.is_cpu or not tensor.numel() or tensor.dim() > MOST_DIMENSIONS:
+            return False
+    return call.signature.takes_numbers or not call.has_bare_numbers()
+
+
+def is_ruled_out(row: Repair, signature: Signature) -> bool:
+    """Whether a row can never apply to a plain call."""
+    if row is _MIXED_TYPES:
+        return signature.name.removesuffix("_") not in _COMPARISONS | _LOGICAL
+    return row.fault in (_INEXACT, many_dimensions.FAULT) or row in _NEVER_PLAIN
 
 
 @functools.cache
@@ -150,7 +166,7 @@ def _pointwise_types(call: Call) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _has_mixed_types(call: Call) -> bool:
-    if all(tensor.dtype is torch.float32 for tensor in call.inputs + call.outputs) and call.signature.takes_numbers:
+    if call.signature.takes_numbers and all(tensor.dtype is torch.float32 for tensor in call.inputs + call.outputs):
         return False
     dtype, result = _pointwise_types(call)
     for name, value in _operands(call).items():
@@ -271,3 +287,13 @@ _LARGE_SCALAR = Repair(
 )
 _FLOAT16 = Repair("", "float16 is summed in float16", _has_float16, in_float32)
 _FLOAT16_SCALAR = Repair("", "a number is rounded to float16 first", _scales_float16, in_float32)
+_NEVER_PLAIN = (
+    _WRITES_TO_HOST,
+    _HOST_INPUT,
+    _EMPTY,
+    _UNSIZED_OUT,
+    _INT64_VIEW,
+    _LARGE_SCALAR,
+    _FLOAT16,
+    _FLOAT16_SCALAR,
+)

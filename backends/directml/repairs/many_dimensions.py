@@ -12,7 +12,7 @@ from ..calls import Call, map_tensors
 from ..device import MOST_DIMENSIONS
 from .repair import Repair, from_front
 
-_FAULT = "more than 5 dimensions kill the process"
+FAULT = "more than 5 dimensions kill the process"
 _REDUCTIONS = frozenset("sum mean amax".split())
 _ALONG_ONE_DIMENSION = frozenset(
     "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cat".split()
@@ -20,11 +20,11 @@ _ALONG_ONE_DIMENSION = frozenset(
 
 
 def repair_for(family: str, is_pointwise: bool) -> Repair:
-    if is_pointwise or family in ("fill", "zero", "masked_fill"):
-        return Repair("", _FAULT, _has_too_many, _flattened)
+    if is_pointwise or family in ("fill", "masked_fill"):
+        return Repair("", FAULT, _has_too_many, _flattened)
     if family in _REDUCTIONS:
-        return Repair("", _FAULT, _has_too_many, _reduced_as_matrix)
-    return Repair("", _FAULT, _has_too_many, _along_the_middle if family in _ALONG_ONE_DIMENSION else None)
+        return Repair("", FAULT, _has_too_many, _reduced_as_matrix)
+    return Repair("", FAULT, _has_too_many, _along_the_middle if family in _ALONG_ONE_DIMENSION else None)
 
 
 def _has_too_many(call: Call) -> bool:

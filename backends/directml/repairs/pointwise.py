@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Call
+from ..calls import Call, run_natively
+from ..device import aten
 from .repair import MISSING, Repair, floats, numbers
 
 _32_BITS = "it computes int64 in 32 bits"
@@ -93,23 +94,25 @@ def _asinh(call: Call) -> Any:
     return torch.where(size > 100, size.log() + math.log(2), _natively_apart(call, self=size)) * call.self.sign()
 
 
-def _has_positive_exponent(call: Call) -> bool:
-    return not isinstance(call.exponent, Tensor) and call.exponent > 0
-
-
-def _at_infinity(base: Tensor, exponent: Tensor) -> Tensor:
-    size = torch.where(base.abs() == 1, 1, torch.exp(base.abs().log() * exponent))
-    is_odd = exponent - (exponent / 2).floor() * 2 == 1
-    return torch.where(base.isnan() | exponent.isnan(), math.nan, torch.where((base < 0) & is_odd, -size, size))
+def _has_ordinary_exponent(call: Call) -> bool:
+    return not isinstance(call.exponent, Tensor) and 0 < call.exponent < 2**24
 
 
 def _power(call: Call) -> Tensor:
-    base, exponent = (x if isinstance(x, Tensor) else call.out.new_full((), x) for x in (call.self, call.exponent))
-    result = torch.where((base == 0) & (exponent < 0), math.inf, _natively_apart(call))
-    if isinstance(call.exponent, Tensor):
-        # A negative base has no fractional power, but there are limits at infinity.
-        result = torch.where(exponent.isinf() | base.isinf(), _at_infinity(base, exponent), result)
-    return torch.where((base == 1) | (exponent == 0), 1, result)
+    base, exponent = (
+        x.float() if isinstance(x, Tensor) else call.out.new_full((), x, dtype=torch.float32)
+        for x in (call.self, call.exponent)
+    )
+    base, exponent = (x.contiguous() for x in torch.broadcast_tensors(base, exponent))
+    size = base.abs()
+    ordinary = run_natively(aten.pow.Tensor_Tensor_out, size, exponent, out=torch.empty_like(size))
+    # This is not finite where either is 0, infinite or NaN, and its exponential is then the right limit.
+    logarithm = size.log() * exponent
+    result = torch.where(logarithm.abs() < 100, ordinary, logarithm.exp())
+    result = torch.where((size == 1) & exponent.isinf() | (base == 1) | (exponent == 0), 1, result)
+    is_odd = exponent - (exponent / 2).floor() * 2 == 1
+    has_no_root = (exponent.floor() != exponent) & (size < math.inf)
+    return torch.where(base < 0, torch.where(has_no_root, math.nan, torch.where(is_odd, -result, result)), result)
 
 
 def _extreme(call: Call) -> Tensor:
@@ -118,7 +121,8 @@ def _extreme(call: Call) -> Tensor:
 
 
 def _small_power(call: Call) -> Any:
-    return functools.reduce(torch.mul, [call.self] * int(call.exponent))
+    base = call.self.float() if call.self.dtype is torch.float16 and call.exponent > 2 else call.self
+    return functools.reduce(torch.mul, [base] * int(call.exponent))
 
 
 def _near_zero(second: float, third: float) -> Callable[[Call], Tensor]:
@@ -166,7 +170,9 @@ REPAIRS = [
         _small_power,
         wine_only=True,
     ),
-    Repair("pow", "0 to a negative power is 0", lambda c: floats(c) and not _has_positive_exponent(c), _power),
+    Repair(
+        "pow", "0, infinity and NaN give wrong values", lambda c: floats(c) and not _has_ordinary_exponent(c), _power
+    ),
     Repair("rsqrt", "0 gives 0", floats, lambda c: c.self.float().sqrt().reciprocal(), wine_only=True),
     Repair("asinh", "large values are lost", floats, _asinh, wine_only=True),
     Repair(

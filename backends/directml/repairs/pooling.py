@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import transfer
-from ..calls import Call
+from ..calls import Call, run_natively
 from ..device import CPU, aten
 from .repair import MISSING, Repair, as_batch, floats, per_dimension
 
@@ -25,9 +26,29 @@ def _along_both_axes(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return ((images.float() @ columns).mT @ rows).mT.contiguous().to(images.dtype)
 
 
+@functools.lru_cache(maxsize=64)
+def _windows(before: int, after: int) -> tuple[Tensor, ...]:
+    """For each output position on one axis, the inputs that it averages and their count. `before` fills up a row."""
+    positions = torch.arange(after + 1, device=CPU) * before
+    starts, ends = positions[:-1] // after, -(-positions[1:] // after)
+    sources = starts[:, None] + torch.arange(int((ends - starts).max()), device=CPU)
+    sources = torch.where(sources < ends[:, None], sources, before)
+    return transfer.upload(sources.flatten()), transfer.upload((ends - starts).float())
+
+
 def _adaptive_average(call: Call) -> Tensor:
-    sizes = zip(call.self.shape[-2:], call.output_size, strict=True)
-    return _along_both_axes(call.self, *(_weights(aten.adaptive_avg_pool1d, *pair) for pair in sizes))
+    """A product with a matrix of weights would spread a NaN to other windows."""
+    images: Tensor = call.self.float().reshape(-1, *call.self.shape[-2:])
+    for after in reversed(call.output_size):
+        sources, counts = _windows(images.size(2), after)
+        padded = torch.cat([images, images.new_zeros(*images.shape[:2], 1)], 2)
+        images = (_pick(padded, 2, sources).view(*images.shape[:2], after, -1).sum(3) / counts).mT
+    return images.contiguous().view(*call.self.shape[:-2], *call.output_size).to(call.self.dtype)
+
+
+def _pick(images: Tensor, dim: int, sources: Tensor) -> Tensor:
+    """With indices that are known to be in range, which saves a wait for the GPU."""
+    return run_natively(aten.index_select.default, images.contiguous(), dim, sources)  # type: ignore[no-any-return]
 
 
 def _adaptive_average_backward(call: Call) -> Tensor:
@@ -53,8 +74,8 @@ def _bilinear(call: Call) -> Tensor:
     images: Tensor = call.self.float()
     for dim, after, scale in zip((2, 3), call.output_size, (call.scales_h, call.scales_w), strict=True):
         low, high, along = _neighbours(images.size(dim), after, call.align_corners, scale)
-        start = images.index_select(dim, low)
-        images = torch.addcmul(start, images.index_select(dim, high) - start, along[:, None] if dim == 2 else along)
+        along = along[:, None] if dim == 2 else along
+        images = torch.addcmul(_pick(images, dim, low) * (1 - along), _pick(images, dim, high), along)
     return images
 
 
@@ -74,7 +95,7 @@ def _nearest_sources(before: int, after: int, scale: float | None) -> Tensor:
 def _nearest(call: Call) -> Tensor:
     images: Tensor = call.self
     for dim, after, scale in zip((2, 3), call.output_size, (call.scales_h, call.scales_w), strict=True):
-        images = images.index_select(dim, _nearest_sources(images.size(dim), after, scale))
+        images = _pick(images, dim, _nearest_sources(images.size(dim), after, scale))
     return images
 
 
@@ -90,10 +111,35 @@ def _has_partial_window(call: Call) -> bool:
     return any((size + 2 * padding - kernel) % stride for size, kernel, stride, padding in axes)
 
 
+def _pool(call: Call, images: Tensor) -> tuple[Tensor, Tensor]:
+    settings = (call.kernel_size, call.stride, call.padding, call.dilation, call.ceil_mode)
+    return run_natively(aten.max_pool2d_with_indices.default, images, *settings)  # type: ignore[no-any-return]
+
+
+def _nan_positions(images: Tensor) -> Tensor:
+    """Counted from 1 in each plane, with 0 elsewhere. torch takes a window's last NaN for its maximum."""
+    positions = torch.arange(1, images.shape[-2:].numel() + 1, dtype=torch.float32, device=images.device)
+    return torch.where(images.isnan(), positions.view(images.shape[-2:]), 0)
+
+
 def _max_pool(call: Call) -> tuple[Tensor, Tensor]:
-    values, indices = call.natively()
+    values, indices = _pool(call, call.self)
     planes = torch.arange(values.shape[:-2].numel(), device=CPU) * call.self.shape[-2:].numel()
-    return values, indices - transfer.upload(planes.view(*values.shape[:-2], 1, 1))
+    indices = indices - transfer.upload(planes.view(*values.shape[:-2], 1, 1))
+    last_nan = _pool(call, _nan_positions(call.self))[0]
+    has_nan = last_nan > 0
+    return torch.where(has_nan, math.nan, values), torch.where(has_nan, (last_nan - 1).long(), indices)
+
+
+def _max_pool_backward(call: Call) -> Tensor:
+    """DirectML ignores the indices, and looks for each maximum again."""
+    positions = _nan_positions(call.self)
+    has_nan = _pool(call, positions)[0] > 0
+    settings = (call.kernel_size, call.stride, call.padding, call.dilation, call.ceil_mode, call.indices)
+    backward = functools.partial(run_natively, aten.max_pool2d_with_indices_backward.default)
+    gradient = call.grad_output.float()
+    to_numbers = backward(torch.where(has_nan, 0, gradient), call.self.float(), *settings)
+    return (to_numbers + backward(torch.where(has_nan, gradient, 0), positions, *settings)).to(call.self.dtype)  # type: ignore[no-any-return]
 
 
 def _nearest_1d(call: Call) -> Tensor:
@@ -104,6 +150,7 @@ _AVERAGES = "avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward"
 _MAXIMA = "max_pool2d_with_indices max_pool2d_with_indices_backward"
 
 REPAIRS = [
+    Repair("_adaptive_avg_pool2d adaptive_avg_pool2d", "empty tensors raise", lambda c: 0 in c.output_size),
     Repair(
         "_adaptive_avg_pool2d adaptive_avg_pool2d",
         "uneven windows give wrong values",
@@ -128,7 +175,10 @@ REPAIRS = [
     Repair(_MAXIMA, "dilation is ignored", lambda c: max(c.dilation) > 1),
     Repair(_MAXIMA, "ceil_mode is ignored", lambda c: c.ceil_mode and _has_partial_window(c)),
     Repair(_MAXIMA, "it needs a batch", lambda c: c.self.dim() == 3, as_batch),
-    Repair("max_pool2d_with_indices", "indices count through the whole batch", floats, _max_pool),
+    Repair("max_pool2d_with_indices", "NaN is dropped, and indices count through the batch", floats, _max_pool),
+    Repair(
+        "max_pool2d_with_indices_backward", "NaN is dropped", lambda c: c.self.is_floating_point(), _max_pool_backward
+    ),
     Repair("upsample_nearest2d", "a fractional scale picks other pixels", _has_uneven_scale, _nearest),
     Repair(
         "upsample_nearest2d_backward",

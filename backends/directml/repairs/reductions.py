@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..calls import Call
-from .repair import MISSING, Repair, floats, numbers
+from ..calls import Call, run_natively
+from ..device import aten
+from .repair import MISSING, Repair, floats, from_front, numbers
 
 
 def _dims(call: Call) -> list[int]:
@@ -67,7 +68,17 @@ def _extreme_and_position(call: Call) -> tuple[Tensor, Tensor]:
     return (value, position) if call.keepdim else (value.squeeze(call.dim), position.squeeze(call.dim))
 
 
+def _log_softmax(call: Call) -> Tensor:
+    x: Tensor = torch.atleast_1d(call.self.float())
+    shape = list(x.shape)
+    shape[from_front(call.dim, x)] = 1
+    # DirectML's maximum drops a NaN, which the sum then brings back.
+    shifted = x - run_natively(aten.amax.out, x, [from_front(call.dim, x)], True, out=x.new_empty(shape))
+    return shifted.sub_(shifted.exp().sum(call.dim, keepdim=True).log_())  # type: ignore[no-any-return]
+
+
 REPAIRS = [
+    Repair("_log_softmax", "NaN and infinity become numbers", floats, _log_softmax),
     Repair(
         "sum cumsum",
         "narrow integers are refused, or summed on the CPU",

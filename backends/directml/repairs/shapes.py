@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from devshim.notices import located
+
 from .. import transfer
+from ..allocation import contiguous_strides
 from ..calls import Call
 from ..device import CPU, MOST_STORED_DIMENSIONS, aten, inside_kernel
 from ..offset_views import view_of
-from ..stand_ins import StandIn
+from ..stand_ins import StandIn, native_view, set_data
 from .repair import MISSING, Repair, floats, from_front
 
 
-def _offset_view(call: Call) -> Tensor:
-    return view_of(aten.alias(call.self), call.size, call.stride, call.storage_offset or 0)
+def _as_strided(tensor: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Tensor:
+    if len(size) != len(stride) or min(stride, default=0) < 0:
+        raise RuntimeError(f"as_strided: the strides {stride} do not fit the size {size}, or are negative")
+    if 0 in size or len(size) > MOST_STORED_DIMENSIONS or (offset and not inside_kernel.depth):
+        return view_of(aten.alias.default(tensor), size, stride, offset or 0)
+    return native_view(tensor, size, stride, offset)
 
 
-def _view_on_meta(call: Call) -> Tensor:
-    outline = torch.empty_strided(call.self.shape, call.self.stride(), device="meta").view(call.size)
-    return view_of(aten.alias(call.self), outline.shape, outline.stride(), 0)
+def _restride_in_place(call: Call) -> Tensor:
+    """`squeeze_`, `t_` and the like come here."""
+    tensor: Tensor = call.self
+    view = _as_strided(tensor, call.size, call.stride, call.storage_offset)
+    if isinstance(view, StandIn):
+        raise NotImplementedError(located("DirectML cannot give a tensor this shape in place; assign a view instead"))
+    set_data(tensor, view)
+    return tensor
 
 
-def _is_too_deep(call: Call) -> bool:
-    return len(call.get("size") or ()) > MOST_STORED_DIMENSIONS
+def _view(tensor: Tensor, size: list[int]) -> Tensor:
+    count, given = tensor.numel(), math.prod(size)
+    if count and given < 0 and size.count(-1) == 1:
+        shape = [count // -given if length == -1 else length for length in size]
+    else:
+        shape = size
+    if tensor.is_contiguous() and math.prod(shape) == count and min(shape, default=1) > 0:
+        return _as_strided(tensor, shape, contiguous_strides(shape))
+    # torch works out the strides, or says why there are none.
+    outline = torch.empty_strided(tensor.shape, tensor.stride(), device="meta").view(size)
+    return _as_strided(tensor, list(outline.shape), list(outline.stride()))
 
 
 def _split_with_sizes(tensor: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
@@ -146,6 +168,14 @@ def _cat(call: Call) -> Tensor:
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    # A view with an offset is a copy, and an empty slice or ten dimensions kill the process.
+    "as_strided": _as_strided,
+    "view": _view,
+    "_unsafe_view": _view,
+    # `torch.tensor([x[1], x[2]])` reads its items with `__torch_dispatch__` switched off, and a slice has no memory.
+    "_local_scalar_dense": lambda tensor: transfer.download(tensor).item(),
+    # It shares the faults of `fill_`, which has the guard.
+    "zero_": lambda tensor: tensor.fill_(0),
     # DirectML's pieces are copies, so writing to one would not reach the tensor.
     "split.Tensor": _split,
     "split_with_sizes": _split_with_sizes,
@@ -156,21 +186,11 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 REPAIRS = [
-    Repair("as_strided", "an empty slice kills the process", lambda c: 0 in c.size, lambda c: c.self.new_empty(c.size)),
     Repair(
         "as_strided",
-        "a view with an offset is a copy",
-        lambda c: c.storage_offset and not inside_kernel.depth,
-        _offset_view,
-    ),
-    Repair("as_strided", "ten dimensions kill the process", _is_too_deep, _offset_view),
-    Repair("view _unsafe_view", "ten dimensions kill the process", _is_too_deep, _view_on_meta),
-    # `torch.tensor([x[1], x[2]])` reads its items with `__torch_dispatch__` switched off.
-    Repair(
-        "_local_scalar_dense",
-        "a stand-in has no memory",
-        lambda c: isinstance(c.self, StandIn),
-        lambda c: transfer.download(c.self).item(),
+        "a tensor shares its shape with its `detach()` and its `data`",
+        lambda c: not inside_kernel.depth,
+        _restride_in_place,
     ),
     Repair("cat", "empty tensors raise", lambda c: not any(part.numel() for part in c.tensors)),
     Repair(

@@ -106,6 +106,18 @@ def test_float16_sums_and_scales_in_float32():
     assert (x[0, :1] / 1024 * 65536.0).item() == 64
 
 
+def test_float16_is_rounded_to_nearest():
+    x = torch.cat([torch.randn(500) * torch.logspace(-9, 6, 500), torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 65519])])
+    assert torch.equal(x.cuda().half().cpu(), x.half())
+
+
+def test_float16_attention_keeps_its_scores_in_float32():
+    q, k, v = (torch.randn(3, 1, 2, 4, 8) * torch.tensor([300, 300, 1]).view(3, 1, 1, 1, 1)).half()
+    attend = nn.functional.scaled_dot_product_attention
+    expected = attend(q.float(), k.float(), v.float()).half()
+    torch.testing.assert_close(attend(q.cuda(), k.cuda(), v.cuda()).cpu(), expected)
+
+
 def test_repairs_do_not_depend_on_the_default_dtype():
     x = torch.tensor([1.0, 3e38, 2]).cuda()
     torch.set_default_dtype(torch.float16)

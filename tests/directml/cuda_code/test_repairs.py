@@ -19,6 +19,7 @@ def indices(x, *numbers):
 
 IMAGES, MATRIX = values(2, 3, 5, 6), values(3, 4)
 EXTREMES = torch.tensor([1.0, math.nan, math.inf, -math.inf, 0, -2])
+SPECKLED = IMAGES.detach().masked_fill(IMAGES > 1, math.nan).requires_grad_()
 
 ON_DEVICE = {
     "float times bool": (lambda x: x * (x > 0), MATRIX),
@@ -56,6 +57,17 @@ ON_DEVICE = {
     "NaN in relu": (torch.relu, EXTREMES),
     "NaN in clamp": (lambda x: x.clamp(min=0), EXTREMES),
     "NaN in max": (lambda x: torch.stack([x.max(), x.amin(0), x.argmax().float()]), EXTREMES),
+    "NaN in log_softmax": (lambda x: torch.cartesian_prod(x, x).log_softmax(1), EXTREMES),
+    "NaN in max pooling": (lambda x: F.max_pool2d(x, 3, 2, 1), SPECKLED),
+    "its position": (lambda x: F.max_pool2d(x, 2, return_indices=True)[1], SPECKLED),
+    "NaN stays in its window": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), SPECKLED.detach()),
+    "powers": (lambda x: x[:, None] ** x, torch.cat([EXTREMES, torch.tensor([-1, 0.5, -3, 3e38])])),
+    "large angles": (
+        lambda x: x.sin() + 2 * x.cos(),
+        (torch.logspace(0, 38, 200) * values(200).sign()).detach().requires_grad_(),
+    ),
+    "diag with out": (lambda x: torch.diag(x, 1, out=x.new_empty(0)), MATRIX.detach()),
+    "matmul with out": (lambda x: torch.matmul(x[0, 0, :, 0], x, out=x.new_empty(0)), IMAGES.detach()),
     "small expm1": (lambda x: torch.expm1(x * 1e-6) * 1e6, MATRIX),
     "out": (lambda x: torch.neg(x.detach(), out=x.new_empty(0)), MATRIX),
     "LSTM": (nn.LSTM(4, 3, 2, bidirectional=True), values(3, 2, 4)),
@@ -74,6 +86,8 @@ ON_HOST = {
     "empty sum": lambda x: x[:0].sum(),
     "empty product": lambda x: x[:, :0] @ x[:0],
     "unique": lambda x: x.detach().round().unique(return_counts=True)[1],
+    "mode with out": lambda x: torch.mode(x.detach().round(), out=(x.new_empty(0), indices(x, 0)[:0])),
+    "nanmean with out": lambda x: torch.nanmean(x.detach().log(), 1, out=x.new_empty(0)),
     "median": lambda x: x.median(0).values,
     "dilated pooling": lambda x: F.max_pool1d(x, 2, 1, dilation=2),
     "ceil_mode": lambda x: F.max_pool2d(x[None], 2, ceil_mode=True),
@@ -88,6 +102,10 @@ def test_repaired_on_the_device(name, same_as_cpu):
 @pytest.mark.parametrize("name", ON_HOST)
 def test_repaired_through_the_cpu(name, same_as_cpu):
     same_as_cpu(ON_HOST[name], MATRIX, stays=False)
+
+
+def test_batch_norm_of_nothing():
+    assert F.batch_norm(torch.ones(0).cuda(), None, None, training=True).shape == (0,)
 
 
 def test_an_index_out_of_range_raises():

@@ -111,3 +111,18 @@ def copy_inside(x, which):
 def test_copies_of_views_inside_a_custom_operator(which):
     x = torch.arange(12.0).view(3, 4)
     torch.testing.assert_close(copy_inside(x.cuda(), which).cpu(), COPIES[which](x))
+
+
+@pytest.mark.parametrize("alias", [torch.detach, lambda x: x.data, lambda x: x[:], lambda x: x[1:].detach()])
+@pytest.mark.parametrize("change", [lambda y: y.unsqueeze_(0), lambda y: y.squeeze_(), lambda y: y.transpose_(0, 2)])
+def test_a_change_of_shape_in_place_leaves_other_tensors_alone(alias, change, same_as_cpu):
+    same_as_cpu(lambda x: change(alias(x)).add_(1), torch.arange(12.0).view(3, 1, 4))
+
+
+def test_a_change_of_shape_in_place_keeps_the_gradient(same_as_cpu):
+    same_as_cpu(lambda x: (x * x).t_().unsqueeze_(1), torch.randn(3, 4, requires_grad=True))
+
+
+def test_a_change_of_offset_in_place_is_refused():
+    with pytest.raises(NotImplementedError, match=r"test_views.py:\d+: .* assign a view instead"):
+        torch.ones(4).cuda().as_strided_((2,), (1,), 1)
