@@ -44,7 +44,7 @@ class _Bucket:
 
 
 def _shaped_like(parameters: list[Tensor], flat: Tensor) -> list[Tensor]:
-    parts = flat.split([parameter.numel() for parameter in parameters])  # type: ignore[no-untyped-call]
+    parts = flat.split([parameter.numel() for parameter in parameters])
     return [part.view(parameter.shape) for part, parameter in zip(parts, parameters, strict=True)]
 
 
@@ -62,7 +62,7 @@ class _Averager:
         self._is_queued = False  # A pass that raised never ran its callback.
         for output in tree_leaves(result):
             if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(self._queue)  # type: ignore[no-untyped-call]
+                output.register_hook(self._queue)
 
     def _note_gradient(self, parameter: Tensor) -> None:
         self._has_news = True

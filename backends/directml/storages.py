@@ -50,12 +50,12 @@ class DeviceStorage(torch.UntypedStorage):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(located("the storage of a DirectML tensor cannot be read or changed; use the tensor"))
 
-    __getitem__ = __setitem__ = __reduce__ = clone = copy_ = cpu = fill_ = resize_ = _refuse  # type: ignore[assignment]
+    __getitem__ = __setitem__ = __reduce__ = clone = copy_ = cpu = fill_ = resize_ = _refuse
 
 
 _storages: weakref.WeakValueDictionary[tuple[int, int], DeviceStorage] = weakref.WeakValueDictionary()
 # torch compares storages by id(), so each lives as long as the tensors that were asked for it.
-_kept = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_kept = WeakIdKeyDictionary()
 
 
 def install(patcher: Patcher) -> None:

@@ -73,7 +73,7 @@ def _save_for_any_machine(patcher: Patcher, kind: Any) -> None:
     def save_to_buffer(self: Any, _extra_files: Any = None) -> bytes:
         extra_files = dict(_extra_files or {})
         if kind is torch._C.ScriptModule:
-            module = torch.jit._recursive.wrap_cpp_module(self)  # type: ignore[no-untyped-call]
+            module = torch.jit._recursive.wrap_cpp_module(self)
             if any(map(device.holds, module.state_dict().values())):
                 self = copy.deepcopy(module).cpu()._c
                 extra_files[_WAS_ON_DEVICE.removeprefix("extra/")] = ""
