@@ -48,12 +48,6 @@ def rules(dtypes: Sequence[str]) -> list[Rule]:
         Rule(CHANGES, "is dropped, which changes no result", names="torch.channels_last"),
         Rule(CHANGES, "is dropped, which changes no result", names="torch.optim", keywords="fused"),
         Rule(
-            CHANGES,
-            "tells which tensors share memory, but gives no access to it, as DirectML hides it",
-            "move the tensor to the CPU to read its memory",
-            names=".data_ptr .untyped_storage",
-        ),
-        Rule(
             BLOCKS,
             "is not supported on DirectML",
             "do without it, or use --backend cpu",
