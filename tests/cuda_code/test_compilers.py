@@ -186,3 +186,15 @@ def test_load_an_archive_from_a_gpu(map_location):
             )
     edited.seek(0)
     assert torch.equal(torch.jit.load(edited, map_location)(x), model(x))
+
+
+@pytest.mark.skipif(devshim.device().type not in ("cpu", "cuda"), reason="Dynamo cannot trace this device")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_has_gradients():
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    inputs = [torch.randn(1, 2, 128, 16, device="cuda", requires_grad=True) for _ in "qkv"]
+    causal = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, device="cuda")
+    found = flex.flex_attention(*inputs, block_mask=causal)
+    expected = nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    gradients = [torch.autograd.grad(out.square().sum(), inputs) for out in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
