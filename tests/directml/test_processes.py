@@ -25,7 +25,7 @@ def test_fallbacks_and_bfloat16_are_said_once_and_listed(project):
     result = project.devshim("run", "--profile", "main.py")
     assert result.stdout == "torch.float32\n" * 2
     assert result.stderr.count("with DirectML") == result.stderr.count("main.py:7: DirectML has no bfloat16") == 1
-    assert re.search(r"  2 +linalg_qr +DirectML has no kernel for it +\S*main.py:4\n", result.stderr)
+    assert re.search(r" (?!0\.0 )\d+\.\d +2 +linalg_qr +DirectML has no kernel for it +\S*main.py:4\n", result.stderr)
     assert re.search(r"  1 +scatter_add +repeated indices do not accumulate +\S*main.py:5\n", result.stderr)
     assert result.stderr.count("3 operator calls ran on the CPU (linalg_qr, scatter_add)") == 1
     assert "UserWarning" not in result.stderr
