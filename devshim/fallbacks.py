@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from devshim.errors import DevshimError
-from devshim.notices import located, place, say
+from devshim.notices import in_kernel, located, place, say, say_once
 from devshim.state import state
 
 # Calls, by operator and reason.
@@ -31,6 +31,8 @@ def record(operator: str, reason: str) -> None:
         raise DevshimError(located(f"{operator} would run on the CPU ({reason}); leave out --strict to allow this"))
     if (operator, reason) not in counts:
         first_places[operator, reason] = place()
+        if in_kernel():
+            say_once(f"{operator} runs on the CPU ({reason})")
     counts[operator, reason] += 1
 
 

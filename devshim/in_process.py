@@ -12,7 +12,7 @@ from devshim import activation, plugins
 from devshim import session as sessions
 from devshim.errors import UsageError
 from devshim.hardware.folder import Folder
-from devshim.notices import say
+from devshim.notices import in_kernel, say
 from devshim.options import read_options
 from devshim.rewrite import scope
 from devshim.runtime import call_sites, compiled_code, running_cell
@@ -104,7 +104,7 @@ def _update(session: Session, given: Mapping[str, Any]) -> None:
 
 
 def _say_how_to_see_profile() -> None:
-    if state.options.profile and not state.options.quiet and "ipykernel" in sys.modules:
+    if state.options.profile and not state.options.quiet and in_kernel():
         say("profiling is on; call devshim.print_profile() to see the table")
 
 

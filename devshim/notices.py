@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from devshim.errors import DevshimError
 from devshim.state import state
@@ -46,7 +47,23 @@ def place() -> str:
     frames = list(program_frames()) or list(_outside_libraries(_waiting_for_backward()))
     # The user can act on a line of their own, less so on a library's.
     frame = next(filter(_is_users, frames), frames[0] if frames else None)
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return f"{shown_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def running_shell() -> Any:
+    """IPython's shell, or None outside one."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def in_kernel() -> bool:
+    """In a notebook's kernel, what is printed at exit reaches nobody."""
+    return hasattr(running_shell(), "kernel")
+
+
+def shown_name(path: str) -> str:
+    """A file's path, or `In[3]` for a cell, which IPython compiles under a name that means nothing to the user."""
+    cell = getattr(getattr(running_shell(), "compile", None), "format_code_name", lambda path: None)(path)
+    return str(cell[1]) if cell else path
 
 
 def _is_users(frame: FrameType) -> bool:

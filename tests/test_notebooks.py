@@ -154,9 +154,16 @@ def test_loading_again_and_unloading(kernel):
 
 def test_the_profile_can_be_seen_without_leaving(kernel):
     assert "devshim.print_profile()" in kernel("import devshim; devshim.patch(profile=True)")
+    kernel("devshim.print_profile(reset=True)")
     kernel("pass\ntorch.ones(2, 2).cuda().sum()")
     assert re.search(r"1 +Tensor.cuda\(\) +In\[\d+\]:2\n", kernel("devshim.print_profile(reset=True)"))
     assert "nothing to show" in kernel("devshim.print_profile(); devshim.patch(profile=False)")
+
+
+def test_a_fallback_is_said_in_its_cell_and_once(kernel):
+    source = "from devshim import fallbacks\nfallbacks.record('roll', 'no kernel')"
+    assert re.fullmatch(r"devshim: In\[\d+\]:2: roll runs on the CPU \(no kernel\)\n", kernel(source))
+    assert kernel(source) == ""
 
 
 def test_commands_that_may_surprise_get_a_remark(kernel):
@@ -219,6 +226,17 @@ def test_other_ways_to_end(project, cell, status, said):
     result = project.run("a.ipynb", check=False)
     assert (result.returncode, result.stdout) == (status, "")
     assert said in result.stderr if said else not result.stderr
+
+
+@pytest.mark.parametrize(
+    ("saved", "later_count", "status"), [("KeyError", 2, 0), ("OSError", 2, 1), ("KeyError", None, 1)]
+)
+def test_it_goes_past_only_an_error_that_the_author_went_past(project, saved, later_count, status):
+    shows_error = {"source": "{}[1]", "execution_count": 1, "outputs": [{"output_type": "error", "ename": saved}]}
+    project.write("a.ipynb", notebook(shows_error, {"source": "print('later')", "execution_count": later_count}))
+    result = project.run("a.ipynb", check=False)
+    assert (result.returncode, result.stdout) == (status, "" if status else "later\n")
+    assert "KeyError: 1" in result.stderr and ("; going on" in result.stderr) == (status == 0)
 
 
 def test_format_3_with_plots(project):

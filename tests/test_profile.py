@@ -62,6 +62,8 @@ def test_each_redirect_is_counted_on_the_users_line(project):
         layers = [torch.ones(8, 32, dtype=torch.int8) for _ in range(2)]
         for weight in layers * 5:
             operators.rowwise_linear(x, False, weight, torch.ones(8), 8)
+        from flash_attn.ops.rms_norm import RMSNorm
+        [RMSNorm(4), RMSNorm(8)]
         raise KeyboardInterrupt
         """,
         "--profile",
@@ -77,6 +79,8 @@ def test_each_redirect_is_counted_on_the_users_line(project):
         ["3", "factory(device=)", "through library", "main.py:8"],
         ["3", "torch.cuda.synchronize", "main.py:7"],
         ["6", "factory(device=)", "main.py:6"],
+        ["flash_attn", "devshim's portable version", "main.py:15"],
+        ["flash_attn's RMSNorm", "2 layers", "main.py:16"],
     ]
     assert re.search(r" 10 +\S.*, 8-bit +2 layers of 8 x 32\n", said) and "KeyboardInterrupt" in said
 

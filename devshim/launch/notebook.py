@@ -56,5 +56,8 @@ def _run(shell: Any, cell: Cell, name: str) -> int | None:
         return 128 + signal.SIGINT
     if error is None or "raises-exception" in cell.tags:
         return None
+    if type(error).__name__ == cell.saved_error:
+        say(f"cell {cell.number} raised {cell.saved_error}, as it did when the notebook was saved; going on")
+        return None
     say(f"{name} stopped at cell {cell.number}, which ran as In[{result.execution_count}]")
     return 1

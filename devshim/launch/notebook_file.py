@@ -13,6 +13,8 @@ class Cell(NamedTuple):
     number: int
     source: str
     tags: list[str]
+    # The class of an error in its saved output, if its author saw that and went on to run a later cell.
+    saved_error: str | None
 
 
 def read_cells(path: str) -> list[Cell]:
@@ -27,7 +29,11 @@ def read_cells(path: str) -> list[Cell]:
         if "python" not in language.lower():
             raise UsageError(f"{path!r} is a notebook in {language}; devshim runs only Python")
         field = "source" if version == 4 else "input"
-        return [Cell(number, _text(cell[field]), _tags(cell)) for number, cell in code]
+        last_run = max((number for number, cell in code if _was_run(cell)), default=0)
+        return [
+            Cell(number, _text(cell[field]), _tags(cell), _saved_error(cell) if number < last_run else None)
+            for number, cell in code
+        ]
     except (KeyError, TypeError, AttributeError) as error:
         flaw = f"it has no {error}" if isinstance(error, KeyError) else "a part of it has the wrong type"
         raise _damaged(path, flaw) from error
@@ -72,3 +78,12 @@ def _text(source: Any) -> str:
 
 def _tags(cell: Any) -> list[str]:
     return list((cell.get("metadata") or {}).get("tags") or ())
+
+
+def _was_run(cell: Any) -> bool:
+    return bool(cell.get("execution_count") or cell.get("prompt_number"))
+
+
+def _saved_error(cell: Any) -> str | None:
+    names = (output.get("ename") for output in cell.get("outputs") or () if isinstance(output, dict))
+    return next(filter(None, names), None)

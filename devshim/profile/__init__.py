@@ -53,11 +53,12 @@ def show(reset: bool) -> None:
 
 
 def _measure(watch: ImportWatch) -> None:
-    from devshim.profile import operators, quantized, redirects
+    from devshim.profile import operators, portable, quantized, redirects
 
     operators.install(_patcher, watch)
     redirects.install(_patcher)
     watch.after_import("devshim.kernels.product", lambda product: quantized.install(product, _patcher))
+    watch.after_import("devshim.portable", lambda module: portable.install(module, _patcher))
     watch.after_import("torch._dynamo", _hide_from_dynamo)
 
 

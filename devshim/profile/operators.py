@@ -146,8 +146,7 @@ def _with_numbers(operator: Any, places: list[int], keys: Any, args: tuple[Any, 
                 given[at] = torch.scalar_tensor(args[at], dtype=dtype, device="cpu")
                 # A number gives way in type promotion more readily than a tensor does.
                 if other is not None:
-                    promoted = torch.result_type(other, args[at])
-                    given[at] = given[at] if promoted == torch.result_type(other, given[at]) else given[at].to(promoted)
+                    given[at] = given[at].to(torch.result_type(other, args[at]))
     return operator.redispatch(keys, *given, **kwargs)
 
 

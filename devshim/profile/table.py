@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from devshim import fallbacks
+from devshim.notices import shown_name
 from devshim.profile import tallies
 from devshim.router.records import ROUTES
 from devshim.state import state
@@ -32,8 +32,8 @@ def lines() -> list[str]:
     """Empty if nothing was measured."""
     sections = {
         "redirected from CUDA": _first(list(_redirects()), _MOST_ROWS),
-        "quantized layers on devshim's kernels": _first(list(_layers()), _MOST_ROWS),
-        "operators that ran on the CPU": list(_fallbacks()),
+        "layers swapped": _first(list(_layers()), _MOST_ROWS),
+        "operators that fell back to the CPU": list(_fallbacks()),
         "slowest operators": _first(list(_operators()), _MOST_OPERATORS),
         "compiled graphs": list(_routes()),
     }
@@ -64,11 +64,8 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.1f}"
 
 
-def _where(path: str, line: int | str) -> str:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    # A kernel compiles each cell under the name of a temporary file.
-    cell = getattr(shell.compile, "format_code_name", lambda path: None)(path) if shell else None
-    return f"{cell[1] if cell else path.removeprefix(_FOLDER)}:{line}" if path else ""
+def _where(path: str, line: int) -> str:
+    return f"{shown_name(path).removeprefix(_FOLDER)}:{line}" if path else ""
 
 
 def _redirects() -> Iterator[Row]:
@@ -81,13 +78,20 @@ def _redirects() -> Iterator[Row]:
 def _layers() -> Iterator[Row]:
     for (form, shape), tally in sorted(tallies.layers.copy().items(), key=lambda item: -item[1].seconds):
         count = len(tallies.weights[form, shape])
-        yield Row(_ms(tally.seconds), f"{tally.calls:,}", form, f"{count} layer{'s' * (count != 1)} of {shape}")
+        yield Row(_ms(tally.seconds), f"{tally.calls:,}", form, f"{_layer_count(count)} of {shape}")
+    for name, place in tallies.packages.copy().items():
+        yield Row("", "", name, "devshim's portable version", place.removeprefix(_FOLDER))
+    for (name, place), tally in tallies.portable_layers.copy().items():
+        yield Row("", "", name, _layer_count(tally.calls), place.removeprefix(_FOLDER))
+
+
+def _layer_count(count: int) -> str:
+    return f"{count:,} layer{'s' * (count != 1)}"
 
 
 def _fallbacks() -> Iterator[Row]:
     for key, calls in sorted(fallbacks.counts.most_common(), key=lambda item: -fallbacks.seconds[item[0]]):
-        path, _, line = fallbacks.first_places[key].rpartition(":")
-        yield Row(_ms(fallbacks.seconds[key]), f"{calls:,}", *key, _where(path, line))
+        yield Row(_ms(fallbacks.seconds[key]), f"{calls:,}", *key, fallbacks.first_places[key].removeprefix(_FOLDER))
 
 
 def _operators() -> Iterator[Row]:
@@ -106,4 +110,6 @@ def _routes() -> Iterator[Row]:
         )
         for at, (engine, outcome) in enumerate({route.engine: won, **route.reasons}.items()):
             timing = f"{route.timings[engine]:.3g}" if engine in route.timings else ""
-            yield Row(timing, "", engine, f"lost: {outcome}" if at else outcome, route.graph * (at == 0))
+            yield Row(
+                timing, "", engine, f"lost: {outcome}" if at else outcome, route.graph.removeprefix(_FOLDER) * (at == 0)
+            )

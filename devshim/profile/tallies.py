@@ -28,6 +28,9 @@ operators: defaultdict[str, Tally] = defaultdict(Tally)
 # By format and shape, with the addresses of the weights that had them.
 layers: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
 weights: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+# Where each portable package was first imported, and its layers by name and by the line that built them.
+packages: dict[str, str] = {}
+portable_layers: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
 # `devshim.routes()` keeps these, though the table no longer shows them.
 earlier_routes: list[records.Route] = []
 
@@ -38,6 +41,15 @@ def add(tally: Tally, seconds: float = 0.0) -> None:
 
 
 def clear() -> None:
-    for counted in (redirects, operators, layers, weights, fallbacks.counts, fallbacks.seconds):
+    for counted in (
+        redirects,
+        operators,
+        layers,
+        weights,
+        packages,
+        portable_layers,
+        fallbacks.counts,
+        fallbacks.seconds,
+    ):
         counted.clear()
     earlier_routes[:] = records.ROUTES

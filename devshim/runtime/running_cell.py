@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-import sys
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from devshim.notices import running_shell
 from devshim.rewrite import loader
 
 
@@ -35,7 +35,7 @@ def rewrite_rest(frame: FrameType | None) -> dict[str, int]:
 
 def defined_earlier() -> list[str]:
     """The notebook's functions and classes that name CUDA, and were not rewritten."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    shell = running_shell()
     namespace: dict[str, Any] = shell.user_ns if shell else {}
     names = []
     for name, value in list(namespace.items()):
