@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rewrite import scope
 from devshim.rules import BLOCKS, CHANGES, WORKS, Rule, unneeded
 from devshim.state import state
 
@@ -107,7 +108,9 @@ class Package:
                 importlib.import_module(self._core if is_real else self.name)
         except Exception as error:
             # A module of the program's own, under the same name, has its own error to show.
-            self._fails_to_import = is_real or re.search(_NAMES_A_BINARY, str(error)) is not None
+            # PyPI's "apex" is another project, which people install by mistake.
+            is_foreign = is_real or scope.is_installed(spec.origin or "")
+            self._fails_to_import = is_foreign or re.search(_NAMES_A_BINARY, str(error)) is not None
             if not self._fails_to_import:
                 raise
             return BROKEN
@@ -132,10 +135,15 @@ class Package:
             return
         if self.name in state.options.exclude or self.name not in sys.modules or not self._lacks_kernels():
             return
-        for name in self._table:
-            if (name + ".").startswith(top + ".") and (real := sys.modules.get(name)) is not None:
+        for name in self.module_names:
+            if not (name + ".").startswith(top + "."):
+                continue
+            parent, _, child = name.rpartition(".")
+            if (real := sys.modules.get(name)) is not None:
                 for attribute, _, _ in self._entries(name):
                     patcher.set(real, attribute, getattr(self(name), attribute))
+            elif sys.modules.get(parent) is not None:
+                patcher.set(sys.modules[parent], child, self(name))  # Until the real one is imported.
         self.announce(WITHOUT_KERNELS)
 
     def _entries(self, module: str) -> list[tuple[str, str, str]]:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 from devshim import portable
 from devshim.state import state
@@ -62,9 +63,9 @@ def supplying(package: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _completing(package: portable.Package) -> Iterator[None]:
-    """The real package is in use, with portable parts. Its version may lack a module, as new ones lack `apex.amp`."""
-    finder = _StandInFinder(package.name, package.module_names)
-    sys.meta_path.append(finder)
+    """The real package is in use, with portable parts."""
+    finder = _Completer(package)
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
@@ -77,12 +78,11 @@ def _take_out(package: str) -> dict[str, ModuleType]:
 
 
 class _StandInFinder:
-    def __init__(self, package: str, only: Container[str] | None = None) -> None:
-        self._package, self._only = package, only
+    def __init__(self, package: str) -> None:
+        self._package = package
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        serves = name.partition(".")[0] == self._package and (self._only is None or name in self._only)
-        return ModuleSpec(name, self, is_package=True) if serves else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == self._package else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         module: ModuleType = state.stand_ins[self._package](spec.name)
@@ -90,3 +90,41 @@ class _StandInFinder:
 
     def exec_module(self, module: ModuleType) -> None:
         """A stand-in is complete when it is made."""
+
+
+class _Completer:
+    """Supplies a module that the installed version lacks, as new ones lack `apex.amp`, or that fails to import."""
+
+    def __init__(self, package: portable.Package) -> None:
+        self._package = package
+        self._searching: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._package.module_names or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            real = find_spec(name)
+        finally:
+            self._searching.discard(name)
+        if real is None:
+            return _StandInFinder(self._package.name).find_spec(name, path)
+        if real.loader is not None:
+            real.loader = _OrPortable(real, self._package)  # type: ignore[assignment]
+        return real
+
+
+class _OrPortable:
+    def __init__(self, spec: ModuleSpec, package: portable.Package) -> None:
+        self._spec, self._package = spec, package
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        try:
+            self._loader.exec_module(module)
+        except ImportError:  # It needs Triton, or another of the package's own extensions.
+            sys.modules[self._spec.name] = self._package(self._spec.name)
