@@ -148,8 +148,8 @@ def _reach_compiled_code(caller: FrameType) -> None:
         parts.append(f"already compiled, so these lines see the real device: {_listed(missed)}")
     if parts:
         say(f"{'; '.join(parts)}. Moves, factories and torch.cuda work there. For the rest, use `devshim run`")
-    if defined := running_cell.defined_earlier():
-        say(f"defined before devshim was loaded, so they see no CUDA device: {_listed(defined)}; run their cells again")
+    if early := running_cell.asked_earlier() + running_cell.defined_earlier():
+        say(f"these came before devshim was loaded, and see no CUDA device: {_listed(early)}; run their cells again")
 
 
 def _has_cuda_code(name: str, module: ModuleType) -> bool:

@@ -18,8 +18,7 @@ _INSTALLS_TORCH = r"\b(pip3?|conda|mamba)\b.*\binstall\b.*\s['\"]?(py)?torch(vis
 
 
 def _adapt(interactiveshell: ModuleType, patcher: Patcher) -> None:
-    from devshim.rewrite import loader
-    from devshim.runtime import compiled_code
+    from devshim.runtime import compiled_code, running_cell
 
     shell_class = interactiveshell.InteractiveShell
     native = shell_class.transform_ast
@@ -30,12 +29,34 @@ def _adapt(interactiveshell: ModuleType, patcher: Patcher) -> None:
         compiled_code.stop_watching(self.user_ns)
         tree: ast.AST = native(self, node)
         _remark_on_commands(tree)
-        loader.rewrite_tree(tree, f"In [{self.execution_count}]", self.user_ns)
+        running_cell.rewrite(self, tree)
         return tree
+
+    for method in ("reset", "reset_selective"):
+        _keep_runtime_through(shell_class, method, patcher)
 
     # For `%run`. A global of this name hides the builtin from one module. IPython 8 compiles in py3compat.
     for module in filter(None, (interactiveshell, sys.modules.get("IPython.utils.py3compat"))):
         patcher.set(module, "compile", _compile_script)
+    # For `!torchrun --nproc-per-node {torch.cuda.device_count()}`, and the expressions that an editor asks for.
+    for module in (interactiveshell, sys.modules["IPython.utils.text"]):
+        patcher.set(module, "eval", _evaluate)
+
+
+def _keep_runtime_through(shell_class: type, method: str, patcher: Patcher) -> None:
+    """The lines after a `%reset` in the same cell are rewritten already, and call `__devshim__`."""
+    native = getattr(shell_class, method)
+
+    @patcher.replace(shell_class, method)
+    def reset(self: Any, *args: Any, **kwargs: Any) -> None:
+        native(self, *args, **kwargs)
+        self.user_ns["__devshim__"] = sys.modules["devshim.runtime"]
+
+
+def _evaluate(*arguments: Any) -> Any:
+    from devshim.runtime.dynamic_code import executable
+
+    return eval(*executable(eval, *arguments))
 
 
 def _compile_script(source: Any, path: Any, mode: str, *args: Any, **kwargs: Any) -> Any:

@@ -72,6 +72,7 @@ def kernel(tmp_path_factory):
     kernel = Kernel(private_settings(Project(folder / "project", folder / "cache")))
     try:
         kernel("import cProfile\ndef too_early(): return torch.cuda.is_available()")
+        kernel("if False: device = 'cuda' if torch.cuda.is_available() else 'cpu'")
         kernel.first_output = kernel(
             f"%load_ext devshim\nimport torch\nfrom torch.cuda import device_count\n{ASKS}\n"
             "def in_own_cell(): return torch.cuda.is_available()\ndevice_count()"
@@ -84,7 +85,7 @@ def kernel(tmp_path_factory):
 
 def test_the_cell_that_loads_it_is_rewritten_too(kernel):
     banner, notice, result = kernel.first_output.splitlines()
-    assert banner.startswith("devshim: using") and "too_early; run their cells again" in notice and result == "1"
+    assert banner.startswith("devshim: using") and "In[2], too_early; run their cells again" in notice and result == "1"
     assert kernel("in_own_cell(), device_count()") == "(True, 1)"
 
 
@@ -135,6 +136,16 @@ def test_autoreload(kernel, mode):
         os.utime(path, (path.stat().st_mtime + 10 * expected,) * 2)
         assert kernel("f(), c.m()") == f"({expected}, {expected})"
     kernel("%autoreload 0")
+
+
+def test_braces_in_a_command_see_the_device(kernel):
+    assert kernel("!echo {torch.cuda.device_count()}").strip() == "1"
+    assert kernel("get_ipython().ev('torch.cuda.is_available()')") == "True"
+
+
+def test_a_warning_at_import_names_the_cell(kernel):
+    kernel.project.write("warns.py", "import warnings; warnings.warn('old', stacklevel=2)")
+    assert kernel("import warns").endswith("UserWarning: old\n  import warns\n")
 
 
 def test_tracebacks_show_the_line_as_written(kernel):
@@ -237,6 +248,20 @@ def test_it_goes_past_only_an_error_that_the_author_went_past(project, saved, la
     result = project.run("a.ipynb", check=False)
     assert (result.returncode, result.stdout) == (status, "" if status else "later\n")
     assert "KeyError: 1" in result.stderr and ("; going on" in result.stderr) == (status == 0)
+
+
+def test_a_run_survives_reset_and_ends_cleanly(project):
+    project.write(
+        "a.ipynb",
+        notebook(
+            f"%reset -f\nimport torch\n{ASKS}",
+            "def double(x): return x * 2\ntorch.compile(double, backend='eager')(torch.ones(1));",
+            "left_open = open('log.txt', 'w')\nleft_open.write('flushed');",
+        ),
+    )
+    result = project.run("--verbose", "a.ipynb")
+    assert all(line.startswith("devshim: In[1]:3: ") for line in result.stderr.splitlines()) and result.stderr
+    assert (project.folder / "log.txt").read_text() == "flushed"
 
 
 def test_format_3_with_plots(project):

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import shutil
 import subprocess
@@ -76,4 +77,7 @@ def make_shell() -> InteractiveShell:
     config.InteractiveShell.colors = "neutral" if sys.stderr.isatty() and "NO_COLOR" not in os.environ else "nocolor"
     # IPython warns of the way to leave its prompt.
     warnings.filterwarnings("ignore", "To exit: use")
-    return _Shell.instance(config=config, displayhook_class=_Results, display_pub_class=_Displays)
+    shell = _Shell.instance(config=config, displayhook_class=_Results, display_pub_class=_Displays)
+    # IPython would empty the namespace at exit, and Dynamo then print an error for each name that it had put there.
+    atexit.unregister(shell.atexit_operations)
+    return shell

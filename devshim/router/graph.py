@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from devshim.notices import program_frames
+from devshim.notices import program_frames, shown_name
 
 # Takes a graph's inputs, and gives its outputs.
 Runner = Callable[..., Sequence[Any]]
@@ -85,10 +85,10 @@ class Graph:
         for node in self.traced.graph.nodes:
             for path, line, function in _PLACE.findall(node.meta.get("stack_trace") or ""):
                 if node.op.startswith("call") and "wrap" not in function and "_dynamo" not in path:
-                    return f"{os.path.basename(path)}:{line} in {function}"
+                    return f"{os.path.basename(shown_name(path))}:{line} in {function}"
         caller = next(program_frames(), None)
         return (
-            f"the module called at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+            f"the module called at {os.path.basename(shown_name(caller.f_code.co_filename))}:{caller.f_lineno}"
             if caller
             else "a module"
         )

@@ -9,6 +9,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from devshim.activation import patcher
+from devshim.patcher import Patcher
 from devshim.rewrite import torch_names
 from devshim.rewrite.answers import NO, YES
 from devshim.rewrite.decisions import decide_question
@@ -19,6 +20,8 @@ from devshim.rewrite.tree import Tree, last_name, text_of
 from devshim.state import state
 
 _watched: list[dict[str, Any]] = []
+# The wrapper on `import` goes as soon as it can, since a warning at import would name its line as the cause.
+_import_patcher = Patcher()
 _cuda_lines: set[tuple[str, int]] = set()
 _stand_in_torch: list[ModuleType] = []
 
@@ -45,7 +48,9 @@ def watch_imports(namespace: dict[str, Any]) -> None:
 def stop_watching(namespace: dict[str, Any]) -> None:
     """For a notebook, whose later cells are rewritten and need no stand-in for torch itself."""
     if any(known is namespace for known in _watched):
-        _watched[:] = [{} if known is namespace else known for known in _watched]
+        _watched[:] = [known for known in _watched if known is not namespace]
+        if not _watched:
+            _import_patcher.undo()
         namespace.update({name: sys.modules["torch"] for name, value in namespace.items() if _is_stand_in_torch(value)})
 
 
@@ -54,6 +59,7 @@ def _is_stand_in_torch(value: object) -> bool:
 
 
 def _forget() -> None:
+    _import_patcher.undo()
     for table in (_watched, _cuda_lines, _stand_in_torch):
         table.clear()
 
@@ -61,7 +67,7 @@ def _forget() -> None:
 def _wrap_import() -> None:
     native = builtins.__import__
 
-    @patcher.replace(builtins, "__import__")
+    @_import_patcher.replace(builtins, "__import__")
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         try:
             package = name.partition(".")[0]

@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import ast
+import re
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from devshim.notices import running_shell
 from devshim.rewrite import loader
+
+# By number: the cells that were rewritten, or that the user has been told of.
+_accounted_for: set[int] = set()
+_ASKS_FOR_GPU = r"(?m)^[^#\n]*\bcuda\.(is_available|device_count)\("
+
+
+def rewrite(shell: Any, tree: ast.AST) -> None:
+    """Rewrite the running cell, or a part of it, in place."""
+    # `execution_count` is this cell's number in some versions of IPython, and the next one's in others.
+    number = len(shell.history_manager.input_hist_raw) - 1
+    _accounted_for.add(number)
+    loader.rewrite_tree(tree, f"In[{number}]", shell.user_ns)
 
 
 def rewrite_rest(frame: FrameType | None) -> dict[str, int]:
@@ -25,12 +38,21 @@ def rewrite_rest(frame: FrameType | None) -> dict[str, int]:
             shown = [node for node, mode in queue if mode == "single"]
             # The earlier statements say what the later ones' names mean.
             rest = ast.Module([node for node, _ in queue], [])
-            loader.rewrite_tree(rest, f"In [{shell.execution_count}]", shell.user_ns)
+            rewrite(shell, rest)
             end = running["node"].end_lineno, running["node"].end_col_offset
             later = [node for node in rest.body if (node.lineno, node.col_offset) >= end]
             queue[done:] = [(node, "single" if node in shown else "exec") for node in later]
         frame = frame.f_back
     return last_lines
+
+
+def asked_earlier() -> list[str]:
+    """The cells that looked for a GPU too soon. What they chose, such as `device = "cpu"`, is still in use."""
+    shell = running_shell()
+    sources = shell.history_manager.input_hist_raw if shell else []
+    numbers = [at for at, text in enumerate(sources) if at not in _accounted_for and re.search(_ASKS_FOR_GPU, text)]
+    _accounted_for.update(numbers)
+    return [f"In[{number}]" for number in numbers]
 
 
 def defined_earlier() -> list[str]:
