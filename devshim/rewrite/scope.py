@@ -72,12 +72,17 @@ def wants_source(name: str, path: str, source: bytes) -> bool:
     if name.partition(".")[0] in DEVICE_AWARE and not state.options.include:
         return b"cuda" in source or b"torch.device(" in source
     if name not in _SCRIPT_RUNNERS and is_installed(path):
-        return b"torch" in source or b"cuda" in source
+        return b"torch" in source or b"cuda" in source or _names_stand_in(source)
     return may_need_rewriting(source)
 
 
 def may_need_rewriting(source: bytes | str) -> bool:
-    return bool(_CLUE.search(source.encode(errors="replace") if isinstance(source, str) else source))
+    source = source.encode(errors="replace") if isinstance(source, str) else source
+    return bool(_CLUE.search(source)) or _names_stand_in(source)
+
+
+def _names_stand_in(source: bytes) -> bool:
+    return any(package.encode() in source for package in state.stand_ins)
 
 
 def is_installed(path: str) -> bool:

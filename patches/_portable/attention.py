@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from torch.utils.checkpoint import checkpoint
 # The most scores in a chunk: 64 MB of float32. Thinner chunks than _FEWEST_ROWS would starve the matmul.
 CHUNK_SCORES = 2**24
 _FEWEST_ROWS = 32
+# Where keys are many, taller chunks are no faster, and memory would grow with the square of the length until then.
+_TALLEST = 1024
 # Under a sliding window, taller chunks would mostly compute scores that are masked.
 _WINDOW_ROWS = 256
 
@@ -125,16 +127,26 @@ def _attend_rows(
 
     # The fused kernel holds no scores, and one band serves every head.
     planes = 4 if fused and bias is None else q.shape[0] * q.shape[1]
-    height = max(_FEWEST_ROWS, CHUNK_SCORES // (planes * keys))
+    height = chunk_height(planes, keys)
     if band.low is not None and band.high is not None:
         height = min(height, _WINDOW_ROWS)
     if queries <= height:
         return chunk(q, k, v, 0)
-    run: Callable[..., Attended] = chunk
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad) and _may_recompute():
-        run = functools.partial(checkpoint, chunk, use_reentrant=False)
+    run = recomputing(chunk, q, k, v)
     parts = [run(piece, k, v, at * height) for at, piece in enumerate(q.split(height, 2))]
     return joined(parts, 2)
+
+
+def chunk_height(planes: int, keys: int) -> int:
+    """How many queries make a chunk, with `planes` matrices of scores."""
+    return max(_FEWEST_ROWS, min(CHUNK_SCORES // (planes * keys), max(_TALLEST, _TALLEST**2 // keys)))
+
+
+def recomputing(chunk: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Any]:
+    """The backward pass computes a chunk's scores again, as all of them together would be quadratic."""
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad) and _may_recompute():
+        return functools.partial(checkpoint, chunk, use_reentrant=False)
+    return chunk
 
 
 def joined(parts: list[Attended], dim: int) -> Attended:
