@@ -29,9 +29,12 @@ def leaves(side: Side) -> bool:
 
 def stops(side: Side) -> bool:
     """Whether it can only end in an error or an exit."""
-    if not side or any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in _walk(side)):
+    if not side or not _gives_up(side[-1]):
         return False
-    last = side[-1]
+    return not any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in _walk(side))
+
+
+def _gives_up(last: ast.AST) -> bool:
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
         name = ast.unparse(last.value.func)
         return last_name(last.value.func) in ("exit", "_exit", "quit", "fail", "skip") or name.endswith("parser.error")

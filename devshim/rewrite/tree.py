@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -10,9 +11,13 @@ from typing import TypeVar
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 # A variable is its scope and its name. An attribute, whose owner cannot be known, is None and its name.
 Variable = tuple[ast.AST | None, str]
+_REFERENCE = ast.Name | ast.Attribute
 _Node = TypeVar("_Node", bound=ast.AST)
 
-_NO_NODES = (ast.expr_context, ast.operator, ast.boolop, ast.cmpop, ast.unaryop)
+_SCOPES = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef})
+_BINDERS = _SCOPES | {ast.Name, ast.Attribute, ast.alias, ast.arg, ast.ExceptHandler, ast.MatchAs}
+# These hold text, or operators and contexts, which are shared between parents.
+_NO_NODES = frozenset({"ctx", "op", "ops", "id", "attr", "arg", "kind", "type_comment"})
 
 
 class Tree:
@@ -26,11 +31,16 @@ class Tree:
         self.nodes: list[ast.AST] = [root]
         self._scope: dict[ast.AST, ast.AST] = {root: root}
         for node in self.nodes:
-            scope = node if isinstance(node, Function | ast.ClassDef) else self._scope[node]
-            for child in ast.iter_child_nodes(node):
-                if not isinstance(child, _NO_NODES):
-                    self.parent[child], self._scope[child] = node, scope
-                    self.nodes.append(child)
+            scope = node if type(node) in _SCOPES else self._scope[node]
+            # Most of the time of a scan goes here, and ast.iter_child_nodes takes three times as long.
+            for field in _child_fields(type(node)):
+                value = getattr(node, field, None)
+                for child in value if type(value) is list else (value,):
+                    if isinstance(child, ast.AST):
+                        self.parent[child], self._scope[child] = node, scope
+                        self.nodes.append(child)
+        self._variables: dict[ast.AST, Variable] = {}
+        self._imported: dict[tuple[Variable, int], str | None] = {}
         self._bindings: dict[Variable, list[ast.AST]] = defaultdict(list)
         self._uses: dict[Variable, list[ast.expr]] = defaultdict(list)
         self._index_names()
@@ -55,9 +65,16 @@ class Tree:
             node = node.value
         if not isinstance(node, ast.Name) or depth > 4:
             return None
+        key = self._variable(node), depth
+        if key not in self._imported:
+            self._imported[key] = self._imported_as(node, depth)
+        name = self._imported[key]
+        return name and ".".join([name, *attributes])
+
+    def _imported_as(self, node: ast.Name, depth: int) -> str | None:
         bindings = self.bindings(node)
         if not bindings:
-            return ".".join([self._modules[node.id], *attributes]) if node.id in self._modules else None
+            return self._modules.get(node.id)
         names = set()
         for binding in bindings:
             value = self.assigned_value(binding)
@@ -65,7 +82,7 @@ class Tree:
                 names.add(self.alias_target(binding))
             elif not (isinstance(value, ast.Constant) and value.value is None):  # `except ImportError: x = None`
                 names.add((value and self.imported_name(value, depth + 1)) or "")
-        return ".".join([*names, *attributes]) if len(names) == 1 and "" not in names else None
+        return names.pop() if len(names) == 1 and "" not in names else None
 
     def is_builtin(self, node: ast.AST, *names: str) -> bool:
         return isinstance(node, ast.Name) and node.id in names and not self.bindings(node)
@@ -108,18 +125,24 @@ class Tree:
         self._declared = {
             (self._scope[node], name)
             for node in self.nodes
-            if isinstance(node, ast.Global | ast.Nonlocal)
+            if type(node) is ast.Global or type(node) is ast.Nonlocal
             for name in node.names
         }
-        binders = [node for node in self.nodes if _bound_name(node)]
+        named = [node for node in self.nodes if type(node) in _BINDERS]
+        binders = [node for node in named if _bound_name(node)]
         self._local = {(self._scope[node], _bound_name(node)) for node in binders} - self._declared
         for node in binders:
             self._bindings[self._variable(node)].append(node)
-        for node in self.nodes:
-            if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+        for node in named:
+            if isinstance(node, _REFERENCE) and isinstance(node.ctx, ast.Load):
                 self._uses[self._variable(node)].append(node)
 
     def _variable(self, node: ast.AST) -> Variable:
+        if node not in self._variables:
+            self._variables[node] = self._find_variable(node)
+        return self._variables[node]
+
+    def _find_variable(self, node: ast.AST) -> Variable:
         if isinstance(node, ast.Attribute):
             return None, node.attr
         name = node.id if isinstance(node, ast.Name) else _bound_name(node)
@@ -140,8 +163,13 @@ class Tree:
         return alias.name if alias.asname else alias.name.partition(".")[0]
 
 
+@functools.cache
+def _child_fields(kind: type[ast.AST]) -> list[str]:
+    return [field for field in kind._fields if field not in _NO_NODES]
+
+
 def _bound_name(node: ast.AST) -> str:
-    if isinstance(node, ast.Name | ast.Attribute):
+    if isinstance(node, _REFERENCE):
         return "" if isinstance(node.ctx, ast.Load) else last_name(node)
     if isinstance(node, ast.alias):
         return node.asname or node.name.partition(".")[0]
