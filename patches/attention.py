@@ -7,6 +7,7 @@ from types import ModuleType
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import WORKS, Rule
 from devshim.state import state
 
 
@@ -46,4 +47,14 @@ def _keep_math_allowed(torch: ModuleType, patcher: Patcher) -> None:
         native(True)  # It is the last resort, used only where no allowed kernel can serve.
 
 
-PATCH = Patch(after_import={"torch": _adapt})
+PATCH = Patch(
+    after_import={"torch": _adapt},
+    rules=[
+        Rule(
+            WORKS,
+            "the math kernel stays allowed, as the last resort",
+            names="torch.nn.attention.sdpa_kernel",
+            backends="cpu directml",
+        )
+    ],
+)

@@ -104,7 +104,12 @@ PATCH = Patch(
         "torch.distributed.run": _adapt_torchrun,
     },
     rules=[
-        Rule(CHANGES, "process groups use gloo in place of nccl", strings="nccl NCCL"),
+        Rule(
+            CHANGES,
+            "process groups use gloo in place of nccl",
+            names="torch.distributed.Backend.NCCL",
+            strings="nccl NCCL",
+        ),
         Rule(
             BLOCKS,
             "is the first FSDP, which torch refuses without a GPU that it knows",

@@ -8,6 +8,7 @@ from typing import Any
 
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
+from devshim.rules import WORKS, Rule
 from devshim.state import state
 
 _LIST_DEVICES = "_get_capturable_supported_devices"
@@ -25,4 +26,7 @@ def _adapt(optimizer: ModuleType, patcher: Patcher) -> None:
             patcher.set(module, _LIST_DEVICES, with_real_device)
 
 
-PATCH = Patch(after_import={"torch.optim.optimizer": _adapt})
+PATCH = Patch(
+    after_import={"torch.optim.optimizer": _adapt},
+    rules=[Rule(WORKS, "is allowed on devshim's device", names="torch.optim", keywords="capturable")],
+)

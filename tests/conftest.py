@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from machines import Description
+from scanning import Scanner
 
 from devshim.cli import main
 from devshim.hardware.machine import GPU_VARIABLES
@@ -85,6 +86,12 @@ def project(tmp_path, request):
     if BACKEND != "cpu":
         shutil.copytree(request.getfixturevalue("probed_cache"), tmp_path / "cache")
     return Project(tmp_path / "project", tmp_path / "cache")
+
+
+@pytest.fixture
+def scan(tmp_path, capsys):
+    (tmp_path / "scanned").mkdir()
+    return Scanner(tmp_path / "scanned", capsys)
 
 
 class DescribedMachine(Description):

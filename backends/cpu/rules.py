@@ -10,4 +10,5 @@ _STORAGES = " ".join(f"torch.cuda.{kind}Storage" for kind in (*ELEMENT_TYPES, "C
 RULES = [
     Rule(CHANGES, "computes in float32, unless the processor is fast in 16 bits", names=AUTOCAST),
     Rule(WORKS, "is the host's storage", names=_STORAGES),
+    Rule(WORKS, "is fused on the CPU too", names="torch.optim", keywords="fused"),
 ]

@@ -26,7 +26,12 @@ _RULES = [
         "leave it out when you install",
         requirements="triton triton-windows triton-nightly pytorch-triton",
     ),
-    Rule(WORKS, "is served by RCCL; with more ranks than cards, gloo is used", strings="nccl NCCL"),
+    Rule(
+        WORKS,
+        "is served by RCCL; with more ranks than cards, gloo is used",
+        names="torch.distributed.Backend.NCCL",
+        strings="nccl NCCL",
+    ),
     Rule(
         CHANGES,
         "is CUDA code, which torch translates to HIP as it builds; inline PTX and NVIDIA's own libraries do not port",

@@ -49,3 +49,5 @@ MEMORY = """
 """.split()
 # torch.cuda.memory.empty_cache is torch.cuda.empty_cache, and so on.
 REPEATING_MODULES = ("graphs", "memory", "random", "streams")
+# To name one of these asks nothing of the driver.
+MODULES = (*REPEATING_MODULES, "gds", "jiterator", "sparse", "tunable")

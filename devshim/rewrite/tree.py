@@ -33,7 +33,7 @@ class Tree:
         for node in self.nodes:
             scope = node if type(node) in _SCOPES else self._scope[node]
             # Most of the time of a scan goes here, and ast.iter_child_nodes takes three times as long.
-            for field in _child_fields(type(node)):
+            for field in _child_fields(node._fields):
                 value = getattr(node, field, None)
                 for child in value if type(value) is list else (value,):
                     if isinstance(child, ast.AST):
@@ -164,8 +164,8 @@ class Tree:
 
 
 @functools.cache
-def _child_fields(kind: type[ast.AST]) -> list[str]:
-    return [field for field in kind._fields if field not in _NO_NODES]
+def _child_fields(fields: tuple[str, ...]) -> list[str]:
+    return [field for field in fields if field not in _NO_NODES]
 
 
 def _bound_name(node: ast.AST) -> str:

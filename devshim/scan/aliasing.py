@@ -10,7 +10,8 @@ from devshim.rewrite.tree import Function, Tree, last_name, text_of
 from devshim.rules import CHANGES, Rule
 from devshim.scan.findings import Place
 
-_DEVICE = re.compile(r"dev|gpu|cuda|rank", re.IGNORECASE)
+_DEVICE = re.compile(r"dev|gpu|cuda|rank|^\d+$", re.IGNORECASE)
+_MOVES = frozenset({"cuda", "to", "type", "as_tensor", "asarray"})
 # What these give shares its memory with what they are given.
 _WRAPPERS = frozenset({"from_numpy", "as_tensor", "frombuffer", "asarray"})
 _VIEWS = frozenset("view reshape unsqueeze squeeze detach permute transpose t narrow float contiguous numpy".split())
@@ -29,9 +30,9 @@ def rule(write: Place) -> Rule:
 
 def at(tree: Tree, move: ast.Call) -> tuple[str, int] | None:
     """The move as text, and the line of a write that a GPU would keep from the other tensor."""
-    assert isinstance(move.func, ast.Attribute)
-    buffer = _memory_of(move.func.value)
-    if buffer is None or not _goes_to_device(move):
+    sent = _sent_to_device(move)
+    buffer = sent and _memory_of(sent)
+    if buffer is None:
         return None
     holder = tree.parent[move]
     while isinstance(holder, ast.Attribute) and holder.attr in _VIEWS:
@@ -105,13 +106,22 @@ def _mentions(tree: Tree, name: ast.expr, move: ast.Call) -> list[ast.expr]:
     return [use for use in tree.uses(name) if tree.enclosing(use, ast.ClassDef) is owner and ast.unparse(use) == text]
 
 
-def _goes_to_device(move: ast.Call) -> bool:
-    keywords = {keyword.arg: keyword.value for keyword in move.keywords}
-    if last_name(move.func) == "cuda":
-        return True
-    device = move.args[0] if move.args else keywords.get("device")
-    copies = "copy" in keywords and ast.unparse(keywords["copy"]) != "False"
-    return device is not None and not copies and text_of(device) != "cpu" and bool(_DEVICE.search(ast.unparse(device)))
+def _sent_to_device(call: ast.Call) -> ast.expr | None:
+    """What the call moves, if it is a move that may give back the memory that it was given."""
+    function = last_name(call.func)
+    if function not in _MOVES:
+        return None
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+    if "copy" in keywords and ast.unparse(keywords["copy"]) != "False":
+        return None
+    if function in _WRAPPERS:
+        return call.args[0] if call.args and _is_device(keywords.get("device")) else None
+    moves = function == "cuda" or _is_device(call.args[0] if call.args else keywords.get("device"))
+    return call.func.value if moves and isinstance(call.func, ast.Attribute) else None
+
+
+def _is_device(node: ast.expr | None) -> bool:
+    return node is not None and bool(_DEVICE.search(text := ast.unparse(node))) and not text.endswith("device('cpu')")
 
 
 def _memory_of(node: ast.expr) -> ast.expr | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import sys
 from argparse import Namespace
 from typing import Any
@@ -31,10 +32,15 @@ def scan(arguments: Namespace, options: Options) -> int:
         found = found._replace(findings=sorted({each._replace(**native) for each in found.findings}))  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows cannot take every name.
-    if arguments.json:
-        print(json.dumps(_as_json(found, arguments.path, book.backend.name), indent=2))
-    else:
-        terminal.show(found, book.backend.name)
+    try:
+        if arguments.json:
+            print(json.dumps(_as_json(found, arguments.path, book.backend.name), indent=2))
+        else:
+            terminal.show(found, book.backend.name)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # As after `| head`. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(found.verdict == BLOCKS)
 
 

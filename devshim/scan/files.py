@@ -25,7 +25,7 @@ _KINDS = {
     PYTHON: r"\.pyw?$",
     NOTEBOOK: r"\.ipynb$",
     CUDA: r"\.(cu|cuh|ptx)$",
-    SHELL: r"\.(sh|bash|bat|cmd|ps1|slurm|sbatch)$",
+    SHELL: r"\.(sh|bash|bat|cmd|ps1|slurm|sbatch|dockerfile)$|(^|/)dockerfile[^/]*$",
     REQUIREMENTS: r"(requirements?|constraints|(^|/)reqs)[^/]*(/[^/]*)?\.(txt|in)$",
     TOML: r"(^|/)(pyproject\.toml|pipfile)$",
     SETUP_CFG: r"(^|/)setup\.cfg$",

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import NamedTuple
+
+import psutil
 
 from devshim.rules import BLOCKS, CHANGES, WORKS
 from devshim.scan import files, notebooks, requirements, shell, source
@@ -13,6 +18,9 @@ from devshim.scan.grading import Grading
 from devshim.scan.rulebook import Rulebook
 
 UNKNOWN = "unknown"
+# Fewer files than this are read sooner than another process starts.
+FILES_PER_PROCESS = 100
+_MOST_PROCESSES = 8
 
 
 class Scan(NamedTuple):
@@ -26,52 +34,74 @@ class Scan(NamedTuple):
         return next((grade for grade in (BLOCKS, CHANGES) if grade in grades), WORKS if self.files else UNKNOWN)
 
 
+class _Contents(NamedTuple):
+    module: source.Module | None = None
+    findings: Sequence[Finding] = ()
+    skipped: Sequence[Skipped] = ()
+    is_read: bool = True
+
+
 def scan_path(path: str, book: Rulebook) -> Scan:
-    modules: list[source.Module] = []
-    findings: list[Finding] = []
-    skipped: list[Skipped] = []
-    cuda_files, count = [], 0
-    for file in files.find(path):
-        if isinstance(file, Skipped):
-            skipped.append(file)
-            continue
-        try:
-            if file.kind == files.CUDA:
-                cuda_files.append(Place(file.name, 0, 1))
-            else:
-                _read(file, book, modules, findings, skipped)
-            count += 1
-        except UnreadableError as error:
-            skipped.append(Skipped(Place(file.name, 0, error.line), str(error)))
-        except OSError as error:
-            skipped.append(Skipped(Place(file.name), str(error.strerror)))
-        except RecursionError:
-            skipped.append(Skipped(Place(file.name), "it nests too deeply"))
+    found = list(files.find(path))
+    wanted = [file for file in found if isinstance(file, files.File)]
+    wanted += requirements.included(wanted)
+    cuda_files = [Place(file.name, 0, 1) for file in wanted if file.kind == files.CUDA]
+    contents = _read_all([file for file in wanted if file.kind != files.CUDA], book)
     folder = os.path.abspath(path if os.path.isdir(path) else os.path.dirname(path))
-    findings += Grading(modules, folder, book).findings(cuda_files)
-    return Scan(count, sorted(set(findings)), sorted(skipped))
+    findings = Grading([each.module for each in contents if each.module], folder, book).findings(cuda_files)
+    findings += [finding for each in contents for finding in each.findings]
+    skipped = [each for each in found if isinstance(each, Skipped)]
+    skipped += [part for each in contents for part in each.skipped]
+    return Scan(len(cuda_files) + sum(each.is_read for each in contents), sorted(set(findings)), sorted(skipped))
 
 
-def _read(
-    file: files.File, book: Rulebook, modules: list[source.Module], findings: list[Finding], skipped: list[Skipped]
-) -> None:
+def _read_all(wanted: list[files.File], book: Rulebook) -> list[_Contents]:
+    read = functools.partial(_read, book=book)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
+    processes = min(cores, len(wanted) // FILES_PER_PROCESS, _MOST_PROCESSES)
+    if processes > 1:
+        try:
+            with ProcessPoolExecutor(processes) as pool:
+                return list(pool.map(read, wanted, chunksize=20))
+        except (OSError, NotImplementedError, BrokenExecutor):
+            pass  # A sandbox may have no semaphores, or allow no more processes. This one can do it all.
+    return list(map(read, wanted))
+
+
+def _read(file: files.File, book: Rulebook) -> _Contents:
+    try:
+        return _contents(file, book)
+    except UnreadableError as error:
+        line, reason = error.line, str(error)
+    except OSError as error:
+        line, reason = 0, str(error.strerror)
+    except RecursionError:
+        line, reason = 0, "it nests too deeply"
+    return _Contents(skipped=[Skipped(Place(file.name, 0, line), reason)], is_read=False)
+
+
+def _contents(file: files.File, book: Rulebook) -> _Contents:
     data = file.read()
     if file.kind == files.PYTHON:
         root = source.parse(_python_text(data))
-        modules.append(source.read(file.name, root, lambda line: Place(file.name, 0, line), book))
-    elif file.kind == files.NOTEBOOK:
-        module, bad_cells = notebooks.read(file.name, files.decode(data), book)
-        modules.append(module)
-        skipped += bad_cells
-    elif file.kind == files.SHELL:
-        for line, command in shell.commands(files.decode(data)):
-            findings += shell.grade(Place(file.name, 0, line), command, book)
-    else:
-        findings += requirements.read(file, files.decode(data), book)
+        return _Contents(source.read(file.name, root, lambda line: Place(file.name, 0, line), book))
+    text = files.decode(data)
+    if file.kind == files.NOTEBOOK:
+        module, bad_cells = notebooks.read(file.name, text, book)
+        return _Contents(module, skipped=bad_cells)
+    if file.kind == files.SHELL:
+        return _Contents(findings=list(_commands(file, text, book)))
+    return _Contents(findings=requirements.read(file, text, book))
+
+
+def _commands(file: files.File, text: str, book: Rulebook) -> Iterator[Finding]:
+    for line, command in shell.commands(text):
+        yield from shell.grade(Place(file.name, 0, line), command, book)
 
 
 def _python_text(data: bytes) -> str:
     try:
-        return importlib.util.decode_source(data)
+        # UTF-16 without its mark passes for UTF-8 with null bytes.
+        return files.decode(data) if b"\0" in data[:4] else importlib.util.decode_source(data)
     except (SyntaxError, ValueError, LookupError):
         return files.decode(data)  # It does not declare its encoding, but its code can still be read.

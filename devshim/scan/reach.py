@@ -47,7 +47,7 @@ class Names:
                     self.units[own, path[0]].append((module.file, path))
                     self.units["", path[0]].append((module.file, path))
 
-    def keys(self, use: Use) -> list[tuple[str, ...]]:
+    def keys(self, use: Use) -> Sequence[tuple[str, ...]]:
         assert isinstance(use.target, str)
         parts = use.target.split(".")
         if parts[0] not in self._packages:
@@ -77,7 +77,9 @@ class Reach:
         for other in gates:
             if other.level == CHOSEN and (file, other.branch, not other.side) in self._failing_sides:
                 other = Gate(POSSIBLE)  # The other choice fails too.
-            gate = other if other.level < gate.level else gate
+            # Of two choices, the one that must be made tells more than the one that must not.
+            is_plainer = other.level == gate.level == CHOSEN and other.side and not gate.side
+            gate = other if other.level < gate.level or is_plainer else gate
         return gate
 
     def _spread(self, edges: list[_Edge]) -> dict[Hashable, Gate]:
@@ -98,7 +100,7 @@ class Reach:
 
 def _edges(module: Module, names: Names) -> Iterator[_Edge]:
     for use in module.uses:
-        owner, gates = use.context
+        owner, gates = use.context.behind(Gate(POSSIBLE) if use.is_only_named else None)
         if isinstance(use.target, str):
             yield from (_Edge((module.file, owner), key, module.file, gates) for key in names.keys(use))
         elif owner[: len(use.target)] != use.target:  # A definition that names itself is not thereby used.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import configparser
+import contextlib
+import os
+import posixpath
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -29,6 +32,7 @@ OLDEST_TORCH = "2.4.1"
 _RELEASES = [OLDEST_TORCH, *(f"2.{minor}.{patch}" for minor in range(5, 40) for patch in range(3))]
 _NAME = re.compile(r"(?:[\w-]+::)?([A-Za-z0-9][\w.-]*)")
 _CUDA_BUILD = re.compile(r"(\+|%2B|/|[=_])cu(da)?\d{2,3}|[=_]cuda\d+\.\d")
+_INCLUDE = re.compile(r"(?m)^[ \t]*(?:-[rc]|--requirement|--constraint)[ \t=]*([^\s\0]+)")
 _OWN_BUILD = "use the build that `devshim report` names"
 _BUILD = Rule(CHANGES, "asks for a build for CUDA", _OWN_BUILD)
 _TOML_TABLES = re.compile(r"dependenc|^requires$|packages$|^index$|^source$|index-url$")
@@ -40,6 +44,21 @@ def read(file: files.File, text: str, book: Rulebook) -> list[Finding]:
     reader = {files.REQUIREMENTS: _lines, files.TOML: _toml, files.SETUP_CFG: _setup_cfg, files.CONDA: _conda}
     entries = reader[file.kind](text)
     return [found for line, entry in entries for found in grade(Place(file.name, 0, line), entry, book)]
+
+
+def included(found: Sequence[files.File]) -> list[files.File]:
+    """The lists that these take in with `-r` or `-c`, under names that do not give them away."""
+    lists = [file for file in found if file.kind == files.REQUIREMENTS]
+    known, seen = len(lists), {os.path.realpath(file.path) for file in lists}
+    for file in lists:
+        with contextlib.suppress(OSError, UnreadableError):  # Said when the file is read for its packages.
+            for other in _INCLUDE.findall(files.decode(file.read())):
+                path = os.path.realpath(os.path.join(os.path.dirname(file.path), other))
+                if path not in seen and "://" not in other:
+                    seen.add(path)
+                    name = posixpath.normpath(posixpath.join(posixpath.dirname(file.name), other))
+                    lists.append(files.File(path, name, files.REQUIREMENTS))
+    return lists[known:]
 
 
 def grade(place: Place, entry: str, book: Rulebook) -> list[Finding]:

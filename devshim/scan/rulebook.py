@@ -14,7 +14,7 @@ from devshim.cuda import names as cuda_names
 from devshim.hardware.machine import Machine
 from devshim.rewrite.torch_names import VIEWED
 from devshim.rules import BLOCKS, CHANGES, WORKS, Rule
-from devshim.scan import cuda_only
+from devshim.scan import cuda_only, nvidia_in_torch
 
 ANSWERS = Rule(WORKS, "refers to devshim's device")
 _PRIVATE = Rule(CHANGES, "is private to torch and is left as it is, so it may fail", "do without it if it does")
@@ -26,7 +26,7 @@ class Rulebook:
         patches = [plugins.load_patch(module) for module in plugins.find_modules("patches")]
         self._names: dict[str, Rule] = {}
         self._requirements: dict[str, Rule] = {}
-        self.strings: dict[str, Rule] = {}
+        self._strings: dict[str, Rule] = {}
         self.keywords: dict[str, list[tuple[str, Rule]]] = defaultdict(list)
         # A later rule replaces an earlier one.
         for rule in (
@@ -52,11 +52,15 @@ class Rulebook:
         if not rule.keywords:
             self._names.update(dict.fromkeys(rule.names.split(), rule))
         self._requirements.update(dict.fromkeys(map(canonicalize_name, rule.requirements.split()), rule))
-        self.strings.update(dict.fromkeys(rule.strings.split(), rule))
+        self._strings.update(dict.fromkeys(rule.strings.split(), rule))
 
     def for_name(self, name: str) -> Rule | None:
+        if name.startswith("torch._C._cuda") and self.backend.emulates_cuda:
+            return _PRIVATE
         if name.startswith("torch.cuda."):
             module, _, rest = name.removeprefix("torch.cuda.").partition(".")
+            if module in cuda_names.MODULES and not rest:
+                return ANSWERS
             if module in cuda_names.REPEATING_MODULES and f"torch.cuda.{rest.partition('.')[0]}" in self._names:
                 name = f"torch.cuda.{rest}"
         owner = next((owner for owner in _owners(name) if owner in self._names), None)
@@ -66,6 +70,11 @@ class Rulebook:
         if rule.grade == BLOCKS and name in self._partly:
             return ANSWERS if name.startswith("torch.") else self._partly[name]
         return _PRIVATE if rule.grade == BLOCKS and owner == "torch.cuda" and "._" in name else rule
+
+    def for_string(self, text: str) -> Rule | None:
+        """Also for a value in a list of devices, as in "cpu:gloo,cuda:nccl"."""
+        listed = text.partition("cuda:")[2].partition(",")[0] if " " not in text else ""
+        return self._strings.get(text) or self._strings.get(listed)
 
     def for_method(self, name: str) -> Rule | None:
         return self._names.get(f".{name}")
@@ -96,7 +105,7 @@ def _torch_rules(emulated: bool) -> list[Rule]:
     viewed = " ".join(f"{module}.{name}" for module, names in VIEWED.items() for name in names)
     common = [
         ANSWERS._replace(names=f"{viewed} torch.cuda.amp torch.amp.GradScaler torch.autocast torch.amp.autocast"),
-        Rule(WORKS, "tunes NVIDIA's libraries, and is harmless", names="torch.backends.cudnn torch.backends.cuda"),
+        *nvidia_in_torch.EVERYWHERE,
     ]
     if not emulated:
         return common
@@ -105,6 +114,7 @@ def _torch_rules(emulated: bool) -> list[Rule]:
     fix = "remove the call"
     return [
         *common,
+        *nvidia_in_torch.EMULATED,
         Rule(BLOCKS, cuda_names.NEEDS_DRIVER, fix, names="torch.cuda"),
         *(Rule(BLOCKS, reason, fix, names=_in_cuda([name])) for name, reason in cuda_names.REFUSED.items()),
         Rule(WORKS, "has nothing to do here", names=_in_cuda([*cuda_names.NO_EFFECT, *cuda_names.EMPTY_CONTEXTS])),

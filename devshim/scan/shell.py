@@ -1,4 +1,4 @@
-"""Commands: in shell scripts, in a notebook's `!` lines, and those that Python starts."""
+"""Commands: in shell scripts and Dockerfiles, in a notebook's `!` lines, and those that Python starts."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _INSTALL = re.compile(r"\b(?:pip[\d.]*|conda|mamba|micromamba|uv)\s+(?:-\S+\s+)*
 _ARGUMENT = re.compile(r""""([^"]*)"|'([^']*)'|(\S+)""")
 _ABSENT = Rule(CHANGES, "comes with NVIDIA's software, so this command fails; the rest goes on unless it checks")
 _NEEDED = Rule(BLOCKS, "comes with NVIDIA's software, so the call fails", "remove the call, or catch its error")
+_CUDA_IMAGE = re.compile(r"^FROM\s+(?:--\S+\s+)*(\S*(?:cuda|nvidia)\S*)")
+_IMAGE = Rule(CHANGES, "is an image for NVIDIA GPUs", "use one that has the torch that `devshim report` names")
 _STARTERS = frozenset("system popen run call check_call check_output Popen getoutput getstatusoutput".split())
 
 
@@ -31,6 +33,7 @@ def commands(text: str) -> Iterator[tuple[int, str]]:
 def grade(place: Place, command: str, book: Rulebook) -> list[Finding]:
     command = re.sub(r"(^|\s)#.*", "", command)
     found = [graded(place, tool, _ABSENT) for tool in _TOOL.findall(command)]
+    found += [graded(place, image, _IMAGE) for image in _CUDA_IMAGE.findall(command)]
     for arguments in _INSTALL.findall(command):
         for quoted in _ARGUMENT.findall(arguments):
             found += requirements.grade(place, "".join(quoted), book)

@@ -24,7 +24,8 @@ from devshim.scan.gates import Context, Definition, Gates
 from devshim.scan.rulebook import ANSWERS, Rulebook
 
 _CUDA_STRING = re.compile(r"cuda(:.*)?|torch\.cuda\.\w+Tensor")
-_VARIABLES = Rule(WORKS, "selects among the devices that there are")
+_NVIDIA_LIBRARY = re.compile(r"(.*[\\/])?(lib)?(cuda|cudart|cublas|cudnn|nvcuda|nvrtc|nccl|nvml|nvidia-ml)[\w.]*")
+_LOADS_LIBRARY = Rule(BLOCKS, "is a library of NVIDIA's", "remove the call, or catch its OSError")
 _NEVER_KERNELS = frozenset({"numpy", *sys.stdlib_module_names})
 
 
@@ -38,6 +39,8 @@ class Use(NamedTuple):
     is_import: bool = False
     # Its import, or its build, may fail without stopping the program.
     is_optional: bool = False
+    # It is handed on or stored, and not called here.
+    is_only_named: bool = False
 
 
 class Need(NamedTuple):
@@ -96,7 +99,8 @@ class _Reader:
     def read(self, gates: Gates) -> None:
         self._gates, tree = gates, self.tree
         nodes = list(transformer.rewritable_nodes(tree))
-        names, asked = [], []
+        names: list[ast.Name | ast.Attribute] = []
+        asked: list[ast.expr] = []
         for node in nodes:
             if isinstance(node, ast.Name | ast.Attribute):
                 if not isinstance(tree.parent[node], ast.Attribute):
@@ -129,6 +133,7 @@ class _Reader:
             self.module.findings.append(finding)
 
     def _use(self, node: ast.expr | ast.stmt, target: str | tuple[str, ...], **kind: bool) -> None:
+        kind["is_only_named"] = isinstance(node, ast.Name | ast.Attribute) and not _is_called(self.tree, node)
         self.module.uses.append(Use(self._place_of(node.lineno), self._gates.at(node), target, **kind))
 
     def _remark(self, node: ast.expr | ast.stmt, text: str) -> None:
@@ -145,13 +150,11 @@ class _Reader:
                 self._note(node, transformer.shortened(node), Rule(grade, text) if emulated else ANSWERS)
 
     def _string(self, node: ast.Constant, text: str) -> None:
-        if rule := self._book.strings.get(text):
+        if rule := self._book.for_string(text):
             self._note(node, f'"{text}"', rule)
         elif "cuda" in text and _CUDA_STRING.fullmatch(text) and " " not in text:
             if not question_at(self.tree, self.tree.parent[node]):
                 self._note(node, f'"{text}"', ANSWERS)
-        elif text == "CUDA_VISIBLE_DEVICES":
-            self._note(node, text, _VARIABLES)
         elif text.endswith(extensions.SUFFIXES):
             name = re.split(r"[\\/]", text)[-1]
             self.module.cuda_sources.append((name, self._place_of(node.lineno), self._gates.at(node)))
@@ -166,6 +169,10 @@ class _Reader:
                 value = str(keyword.value.value) if isinstance(keyword.value, ast.Constant) else None
                 if rule := book.for_keyword(function, keyword.arg, value):
                     self._note(keyword, transformer.shortened(keyword), rule)
+        if index := _device_index(node, function):
+            self._note(index, transformer.shortened(index if isinstance(index, ast.keyword) else node), ANSWERS)
+        if book.backend.shares_host_memory and (found := aliasing.at(tree, node)):
+            self._note(node, found[0], aliasing.rule(self._place_of(found[1])))
         if method == "add_argument" and any(text_of(keyword.value) == "store_true" for keyword in node.keywords):
             flags = filter(None, map(text_of, node.args))
             self.module.flags |= {flag.lstrip("-").replace("-", "_"): flag for flag in flags}
@@ -174,9 +181,9 @@ class _Reader:
                 self._note(node, f".{method}()", rule)
             elif method == "pin_memory":
                 self._remark(node, transformer.UNPINNED)
-            elif method in ("cuda", "to") and book.backend.shares_host_memory and (found := aliasing.at(tree, node)):
-                subject, write = found
-                self._note(node, subject, aliasing.rule(self._place_of(write)))
+        elif function.startswith("ctypes.") and node.args:
+            if _NVIDIA_LIBRARY.fullmatch(library := text_of(node.args[0]) or ""):
+                self._note(node, library, _LOADS_LIBRARY)
         elif function.startswith(extensions.MODULE):
             self._extension(node, function)
         elif function in ("setuptools.setup", "distutils.core.setup"):
@@ -256,6 +263,21 @@ class _Reader:
         elif package not in _NEVER_KERNELS and not _is_only_tested(self.tree, node):
             optional = bool(aliases) and is_guarded(self.tree, aliases[-1], IMPORT_ERRORS | CATCH_ALLS)
             self._use(node, name, is_optional=optional)
+
+
+def _is_called(tree: Tree, node: ast.AST) -> bool:
+    return getattr(tree.parent[node], "func", None) is node
+
+
+def _device_index(call: ast.Call, function: str) -> ast.expr | ast.keyword | None:
+    """A GPU that is named by its number alone, as in `.to(0)` and `device=0`."""
+    takes_device = function == "torch.device" or (not function and last_name(call.func) == "to")
+    devices: list[ast.expr | ast.keyword] = [keyword for keyword in call.keywords if keyword.arg == "device"]
+    for given in devices or call.args[:takes_device]:
+        value = given.value if isinstance(given, ast.keyword) else given
+        if isinstance(value, ast.Constant) and type(value.value) is int:
+            return given
+    return None
 
 
 def _is_only_tested(tree: Tree, node: ast.AST) -> bool:

@@ -71,7 +71,7 @@ def _is_users(finding: Finding) -> bool:
 
 def verdict(found: Scan, backend: str) -> str:
     blockers = [finding for finding in found.findings if finding.grade == BLOCKS]
-    chores = len({(each.text, each.fix, each.subject) for each in found.findings if _is_users(each)})
+    chores = len({(each.text, each.fix) for each in found.findings if _is_users(each)})
     if found.verdict == UNKNOWN:
         text = "unknown, as no Python, notebook, CUDA source or list of requirements was read"
     elif blockers:
