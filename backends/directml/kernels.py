@@ -16,11 +16,12 @@ from devshim.runtime import dispatcher
 from . import fallback, repairs, transfer
 from .calls import NUMBERS, Call, Signature, signature
 from .device import KEY
-from .repairs.common import is_plain
+from .repairs.common import is_plain, is_pointwise, size_outs
 from .repairs.repair import MISSING, Repair
 
 _BELOW_GUARDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_OUT_FORMS = ("out", ".values", ".values_stable", ".dim_max", ".dim_min")
 # DirectML's kernels for these are sound, or allocation.py has replaced them.
 _UNGUARDED = frozenset(
     """
@@ -34,7 +35,6 @@ class Kernels:
     def __init__(self, patcher: Patcher) -> None:
         self._patcher = patcher
         self._seen: set[str] = set()
-        # Tensors on the CPU meet the guards too, so those wait until the process has a tensor on the device.
         self._waiting_guards: dict[str, dispatcher.Kernel] = {}
         self._guards_are_needed = False
         dispatcher.register(patcher, "PrivateUse1", repairs.REPLACEMENTS)
@@ -44,9 +44,11 @@ class Kernels:
 
     def cover_new_operators(self) -> None:
         """Guard each kernel of DirectML's, and supply each that it lacks. Libraries add operators as they load."""
-        supplied = {}
+        supplied, sizing = {}, {}
         for name in self._new_names():
             family = _family(name)
+            if name.endswith(_OUT_FORMS) and name.startswith("aten::") and _has_kernel(name, "PrivateUse1"):
+                sizing[name] = _lazy(_sizing_kernel, name)
             if family in repairs.NEVER_NATIVE and _has_kernel(name, "PrivateUse1"):
                 supplied[name] = _lazy(_repaired_kernel, name)
             elif _has_kernel(name, "PrivateUse1") and (name.startswith("aten::") or repairs.own(family)):
@@ -54,6 +56,7 @@ class Kernels:
             elif _lacks_kernel(name) and (_has_kernel(name, "CPU") or repairs.own(family)):
                 supplied[name] = _lazy(_supplied_kernel, name)
         dispatcher.register(self._patcher, "PrivateUse1", supplied)
+        dispatcher.register(self._patcher, "AutogradPrivateUse1", sizing)
         if self._guards_are_needed:
             self.raise_guards()
 
@@ -140,6 +143,19 @@ def _pass_on(signature: Signature, keys: Any, args: tuple[Any, ...], kwargs: dic
     if signature.takes_numbers and operator.has_kernel_for_dispatch_key(key):
         return operator._op_dk(key, *args, **kwargs)
     return Call.of(signature, args, kwargs).run(functools.partial(operator.redispatch, keys), {}, bare_numbers=False)
+
+
+def _sizing_kernel(signature: Signature, family: str) -> dispatcher.Kernel:
+    """An `out=` of the wrong shape kills the process. Only the program's own pass this key, and not torch's."""
+    below = functools.partial(signature.operator._op_dk, torch._C.DispatchKey.Autograd)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        call = Call.of(signature, args, kwargs)
+        if call.inputs and not is_pointwise(signature):
+            size_outs(call)
+        return call.run(below, {})
+
+    return kernel
 
 
 def _supplied_kernel(signature: Signature, family: str) -> dispatcher.Kernel:

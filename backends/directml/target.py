@@ -59,10 +59,12 @@ class DirectMlTarget(Target):
         kernels, watch = Kernels(patcher), ImportWatch(patcher)
         kernels.cover_new_operators()
         kernels.follow_libraries(watch)
-        if self._may_have_tensors:
-            kernels.raise_guards()
-        else:
-            allocation.before_first_allocation(patcher, kernels.raise_guards)
+        # These reach tensors on the CPU too, so they wait until the process has one on the device.
+        for prepare in (kernels.raise_guards, functools.partial(switches.unfuse_transformer_layers, patcher)):
+            if self._may_have_tensors:
+                prepare()
+            else:
+                allocation.before_first_allocation(patcher, prepare)
         for part in (allocation, autocast, checkpoints, collectives, data_parallel, parameters, storages, torchscript):
             part.install(patcher)
         switches.install(patcher, watch)

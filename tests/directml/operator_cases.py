@@ -33,7 +33,9 @@ UNDEFINED_AT_EXTREMES = """
     linalg.eig svd pinv lstsq matrix_norm matrix_rank linalg.cond linalg.norm pca_ grid_sample hist frexp polynomial
 """.split()
 # Which of the two these give depends on the order of their steps, which differs between the CPU and CUDA too.
-NAN_OR_INFINITY = "var_mean std_mean batch_norm instance_norm layer_norm _softmax_backward_data".split()
+NAN_OR_INFINITY = """
+    var_mean std_mean batch_norm instance_norm layer_norm group_norm _softmax_backward_data interpolate upsample
+""".split()
 TAKE_HUGE_NUMBERS = """
     max min amax amin argmax argmin aminmax clamp sort argsort topk where softmax log_softmax logsumexp logaddexp
     nn.functional.softmin nn.functional.gelu nn.functional.hardswish nn.functional.leaky_relu nn.functional.glu
@@ -132,7 +134,7 @@ def _spoiled(op, sample, numbers, share):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or value.is_sparse:
             return value
         if "conv_transpose" in op.name and value is not sample.input:
-            return value  # Algorithms differ in whether a weight meets the zeros between the inputs.
+            return value.detach()  # Algorithms differ in which values meet the zeros between the inputs.
         chosen = numbers[torch.randint(len(numbers), value.shape)].to(value.dtype)
         return torch.where(torch.rand(value.shape) < share, chosen, value.detach())
 

@@ -38,7 +38,7 @@ DIFFERENTIABLE = recurrent.KERNELS | convolution.KERNELS | composites.KERNELS
 NEVER_NATIVE = frozenset(
     """
     embedding embedding_dense_backward index _index_put_impl constant_pad_nd rsub relu hardtanh var std_mean
-    nll_loss2d_forward nll_loss2d_backward _cdist_forward multinomial floor_divide _to_sparse
+    nll_loss2d_forward nll_loss2d_backward _cdist_forward multinomial floor_divide _to_sparse tril triu
     """.split()
 )
 # The ways to a first sparse tensor. From there on it is a HostTensor.

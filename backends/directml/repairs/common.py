@@ -131,17 +131,26 @@ def _resize_pointwise_out(call: Call) -> Any:
     return call.again()
 
 
-def _resize_outs(call: Call) -> Any:
+def size_outs(call: Call) -> bool:
+    """Give each `out=` the shape of its result, unless that depends on the values."""
     on_meta = {
         name: map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), call.arguments[name])
-        for name in call.signature.tensors
+        for name in call.signature.inputs
     }
+    on_meta |= {name: call.arguments[name].new_empty(0, device="meta") for name in call.signature.outs}
     try:
         call.again(**on_meta)
     except NotImplementedError:
-        return fallback.on_host(call, "the size of out= depends on the values")
+        return False
     for name in call.signature.outs:
-        call.arguments[name].resize_(on_meta[name].shape)
+        if call.arguments[name].shape != on_meta[name].shape:
+            call.arguments[name].resize_(on_meta[name].shape)
+    return True
+
+
+def _resize_outs(call: Call) -> Any:
+    if not size_outs(call):
+        return fallback.on_host(call, "the size of out= depends on the values")
     return call.again() if call.outputs[0].numel() else call.outputs[0]
 
 

@@ -29,6 +29,11 @@ def _batch_norm(input: Tensor, *args: Any) -> Any:
     return normalise(input[:, None], *args)[:, 0] if input.shape == (0,) else normalise(input, *args)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """torch would call a fused kernel, which DirectML lacks."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 def _computed_and_stored(operator: Any, outs: list[str], /, *args: Any, **kwargs: Any) -> Any:
     """torch's own `out=` form reads the storage, or calls the CPU's kernel without asking the dispatcher."""
     targets = [kwargs.pop(name) for name in outs]
@@ -39,6 +44,7 @@ def _computed_and_stored(operator: Any, outs: list[str], /, *args: Any, **kwargs
 KERNELS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
     "batch_norm": _batch_norm,
+    "_weight_norm": _weight_norm,
     "diag.out": functools.partial(_computed_and_stored, torch.diag, ["out"]),
     "matmul.out": functools.partial(_computed_and_stored, torch.matmul, ["out"]),
     "nanmean.out": functools.partial(_computed_and_stored, aten.nanmean.default, ["out"]),

@@ -94,6 +94,11 @@ def _asinh(call: Call) -> Any:
     return torch.where(size > 100, size.log() + math.log(2), _natively_apart(call, self=size)) * call.self.sign()
 
 
+def _acosh(call: Call) -> Tensor:
+    x = call.self
+    return torch.where(x < 1, math.nan, torch.where(x > 1000, x.log() + math.log(2), _natively_apart(call)))
+
+
 def _has_ordinary_exponent(call: Call) -> bool:
     return not isinstance(call.exponent, Tensor) and 0 < call.exponent < 2**24
 
@@ -173,11 +178,15 @@ REPAIRS = [
     Repair(
         "pow", "0, infinity and NaN give wrong values", lambda c: floats(c) and not _has_ordinary_exponent(c), _power
     ),
+    Repair(
+        "pow",
+        "minus infinity gives NaN",
+        lambda c: floats(c) and c.exponent % 1 and c.exponent != 0.5,
+        lambda c: torch.where(c.self == -math.inf, math.inf, _natively_apart(c)),
+    ),
     Repair("rsqrt", "0 gives 0", floats, lambda c: c.self.float().sqrt().reciprocal(), wine_only=True),
     Repair("asinh", "large values are lost", floats, _asinh, wine_only=True),
-    Repair(
-        "acosh", "values below 1 give no NaN", floats, lambda c: torch.where(c.self < 1, math.nan, _natively_apart(c))
-    ),
+    Repair("acosh", "values below 1 give no NaN, and large ones overflow", floats, _acosh),
     Repair("atan atan2 hardsigmoid", "NaN becomes a number", floats, _keeping_nan, wine_only=True),
     Repair("remainder floor_divide", "large quotients and infinity give wrong values"),
     Repair("div", "large quotients and infinity give wrong values", lambda c: c.get("rounding_mode")),

@@ -105,10 +105,15 @@ def _has_uneven_scale(call: Call) -> bool:
     return any(after % size or scale not in (None, after // size) for size, after, scale in axes)
 
 
-def _has_partial_window(call: Call) -> bool:
+def _room_and_stride(call: Call) -> list[tuple[int, int]]:
+    """For each axis, how far the window can move."""
     settings = (per_dimension(sizes, 2) for sizes in (call.kernel_size, call.stride or call.kernel_size, call.padding))
     axes = zip(call.self.shape[-2:], *settings, strict=True)
-    return any((size + 2 * padding - kernel) % stride for size, kernel, stride, padding in axes)
+    return [(size + 2 * padding - kernel, stride) for size, kernel, stride, padding in axes]
+
+
+def _has_partial_window(call: Call) -> bool:
+    return any(room % stride for room, stride in _room_and_stride(call))
 
 
 def _pool(call: Call, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,30 +121,34 @@ def _pool(call: Call, images: Tensor) -> tuple[Tensor, Tensor]:
     return run_natively(aten.max_pool2d_with_indices.default, images, *settings)  # type: ignore[no-any-return]
 
 
-def _nan_positions(images: Tensor) -> Tensor:
-    """Counted from 1 in each plane, with 0 elsewhere. torch takes a window's last NaN for its maximum."""
+def _marks(images: Tensor) -> Tensor:
+    """Positions in the plane, counted from 1: as they are for NaN, negated for minus infinity, and otherwise 0.
+
+    Their maximum picks what torch picks: a window's last NaN, or its first element if all are minus infinity.
+    """
     positions = torch.arange(1, images.shape[-2:].numel() + 1, dtype=torch.float32, device=images.device)
-    return torch.where(images.isnan(), positions.view(images.shape[-2:]), 0)
+    positions = positions.view(images.shape[-2:])
+    return torch.where(images.isnan(), positions, torch.where(images == -math.inf, -positions, 0))
 
 
 def _max_pool(call: Call) -> tuple[Tensor, Tensor]:
     values, indices = _pool(call, call.self)
     planes = torch.arange(values.shape[:-2].numel(), device=CPU) * call.self.shape[-2:].numel()
     indices = indices - transfer.upload(planes.view(*values.shape[:-2], 1, 1))
-    last_nan = _pool(call, _nan_positions(call.self))[0]
-    has_nan = last_nan > 0
-    return torch.where(has_nan, math.nan, values), torch.where(has_nan, (last_nan - 1).long(), indices)
+    mark = _pool(call, _marks(call.self))[0]
+    values = torch.where(mark > 0, math.nan, torch.where(mark < 0, -math.inf, values))
+    return values, torch.where(mark == 0, indices, (mark.abs() - 1).long())
 
 
 def _max_pool_backward(call: Call) -> Tensor:
     """DirectML ignores the indices, and looks for each maximum again."""
-    positions = _nan_positions(call.self)
-    has_nan = _pool(call, positions)[0] > 0
+    marks = _marks(call.self)
+    is_marked = _pool(call, marks)[0] != 0
     settings = (call.kernel_size, call.stride, call.padding, call.dilation, call.ceil_mode, call.indices)
     backward = functools.partial(run_natively, aten.max_pool2d_with_indices_backward.default)
     gradient = call.grad_output.float()
-    to_numbers = backward(torch.where(has_nan, 0, gradient), call.self.float(), *settings)
-    return (to_numbers + backward(torch.where(has_nan, gradient, 0), positions, *settings)).to(call.self.dtype)  # type: ignore[no-any-return]
+    to_numbers = backward(torch.where(is_marked, 0, gradient), call.self.float(), *settings)
+    return (to_numbers + backward(torch.where(is_marked, gradient, 0), marks, *settings)).to(call.self.dtype)  # type: ignore[no-any-return]
 
 
 def _nearest_1d(call: Call) -> Tensor:
@@ -163,6 +172,12 @@ REPAIRS = [
         _has_uneven_windows,
         _adaptive_average_backward,
     ),
+    # The CPU then raises torch's own error.
+    Repair(
+        "max_pool2d_with_indices avg_pool2d",
+        "a window larger than the image is not noticed",
+        lambda c: any(room < 0 for room, _ in _room_and_stride(c)),
+    ),
     Repair(_AVERAGES, "divisor_override is refused", lambda c: c.divisor_override is not None),
     Repair(_AVERAGES, "ceil_mode with padding gives wrong values", lambda c: c.ceil_mode and any(c.padding)),
     Repair(
@@ -175,9 +190,12 @@ REPAIRS = [
     Repair(_MAXIMA, "dilation is ignored", lambda c: max(c.dilation) > 1),
     Repair(_MAXIMA, "ceil_mode is ignored", lambda c: c.ceil_mode and _has_partial_window(c)),
     Repair(_MAXIMA, "it needs a batch", lambda c: c.self.dim() == 3, as_batch),
-    Repair("max_pool2d_with_indices", "NaN is dropped, and indices count through the batch", floats, _max_pool),
+    Repair("max_pool2d_with_indices", "NaN and -inf are lost, and indices span the batch", floats, _max_pool),
     Repair(
-        "max_pool2d_with_indices_backward", "NaN is dropped", lambda c: c.self.is_floating_point(), _max_pool_backward
+        "max_pool2d_with_indices_backward",
+        "NaN and -inf are lost",
+        lambda c: c.self.is_floating_point(),
+        _max_pool_backward,
     ),
     Repair("upsample_nearest2d", "a fractional scale picks other pixels", _has_uneven_scale, _nearest),
     Repair(

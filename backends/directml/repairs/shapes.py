@@ -87,10 +87,11 @@ def _scatter_into(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _triangle(call: Call) -> Tensor:
-    keep = getattr(torch, call.signature.name)(
-        call.self.new_ones(call.self.shape[-2:], dtype=torch.float32), call.diagonal
-    )
-    return torch.where(keep.bool(), call.self, call.self.new_zeros(()))
+    x = call.self
+    rows, columns = (torch.arange(size, dtype=torch.int32, device=x.device) for size in x.shape[-2:])
+    diagonal = max(-len(rows), min(call.diagonal, len(columns)))
+    is_kept = torch.le if call.signature.name.startswith("tril") else torch.ge
+    return torch.where(is_kept(columns, rows[:, None] + diagonal), x, x.new_zeros(()))
 
 
 def _repeat(call: Call) -> Tensor:
@@ -206,13 +207,7 @@ REPAIRS = [
         lambda c: min(c.dims) < 0,
         lambda c: c.again(dims=[from_front(dim, c.self) for dim in c.dims]),
     ),
-    Repair(
-        "tril triu",
-        "a batch gives wrong values",
-        lambda c: c.self.dim() > 2 or c.self.dtype is torch.bool,
-        _triangle,
-        wine_only=True,
-    ),
+    Repair("tril triu", "NaN, infinity and a batch give wrong values", None, _triangle, wine_only=True),
     Repair("repeat", "empty tensors raise", lambda c: 0 in c.repeats),
     Repair("repeat", "more than 4 dimensions are refused", lambda c: len(c.repeats) > 4, _repeat),
     Repair("eye", MISSING, None, _eye),

@@ -59,9 +59,18 @@ ON_DEVICE = {
     "NaN in max": (lambda x: torch.stack([x.max(), x.amin(0), x.argmax().float()]), EXTREMES),
     "NaN in log_softmax": (lambda x: torch.cartesian_prod(x, x).log_softmax(1), EXTREMES),
     "NaN in max pooling": (lambda x: F.max_pool2d(x, 3, 2, 1), SPECKLED),
+    "minus infinity in max pooling": (
+        lambda x: F.max_pool2d(x, 2, 1, 1),
+        IMAGES.detach().masked_fill(IMAGES < 0.5, -math.inf).requires_grad_(),
+    ),
     "its position": (lambda x: F.max_pool2d(x, 2, return_indices=True)[1], SPECKLED),
     "NaN stays in its window": (lambda x: F.adaptive_avg_pool2d(x, (3, 4)), SPECKLED.detach()),
     "powers": (lambda x: x[:, None] ** x, torch.cat([EXTREMES, torch.tensor([-1, 0.5, -3, 3e38])])),
+    "a root of minus infinity": (lambda x: x**0.25, EXTREMES),
+    "causal mask": (lambda x: torch.full_like(x, -math.inf).triu_(1), MATRIX.detach()),
+    "NaN in tril": (lambda x: x[0, 0].tril(-1), SPECKLED),
+    "weight norm": (nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 2, 2)), IMAGES),
+    "large acosh": (torch.acosh, torch.logspace(-1, 38, 40)),
     "large angles": (
         lambda x: x.sin() + 2 * x.cos(),
         (torch.logspace(0, 38, 200) * values(200).sign()).detach().requires_grad_(),
@@ -102,6 +111,27 @@ def test_repaired_on_the_device(name, same_as_cpu):
 @pytest.mark.parametrize("name", ON_HOST)
 def test_repaired_through_the_cpu(name, same_as_cpu):
     same_as_cpu(ON_HOST[name], MATRIX, stays=False)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (4,), (9, 9)])
+def test_out_of_another_shape_is_resized(shape):
+    for operator, arguments in ((torch.sum, [0]), (torch.cumsum, [1]), (torch.mm, [torch.ones(4, 2)])):
+        out = torch.empty(shape, device="cuda")
+        operator(MATRIX.detach().cuda(), *[x.cuda() if torch.is_tensor(x) else x for x in arguments], out=out)
+        torch.testing.assert_close(out.cpu(), operator(MATRIX.detach(), *arguments))
+
+
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+def test_a_window_larger_than_the_image_raises(pool):
+    with pytest.raises(RuntimeError, match="Output size is too small"):
+        pool(IMAGES.cuda(), 7)
+
+
+@torch.no_grad()
+def test_a_transformer_infers_on_the_device(same_as_cpu):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    padding = torch.tensor([[False, False, True], [False, True, True]])
+    same_as_cpu(lambda x, mask: encoder.to(x.device)(x, src_key_padding_mask=mask), values(2, 3, 4).detach(), padding)
 
 
 def test_batch_norm_of_nothing():
