@@ -89,7 +89,7 @@ def is_plain(call: Call) -> bool:
     for tensor in call.inputs + call.outputs:
         if tensor.dtype is not torch.float32 or tensor.is_cpu or not tensor.numel() or tensor.dim() > MOST_DIMENSIONS:
             return False
-    return call.signature.takes_numbers or not call.has_bare_numbers()
+    return type(call.get("other")) is not bool if call.signature.takes_numbers else not call.has_bare_numbers()
 
 
 def is_ruled_out(row: Repair, signature: Signature) -> bool:
@@ -175,6 +175,8 @@ def _pointwise_types(call: Call) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _has_mixed_types(call: Call) -> bool:
+    if call.signature.takes_numbers and isinstance(call.get("other"), bool):
+        return True
     if call.signature.takes_numbers and all(tensor.dtype is torch.float32 for tensor in call.inputs + call.outputs):
         return False
     dtype, result = _pointwise_types(call)
@@ -185,8 +187,9 @@ def _has_mixed_types(call: Call) -> bool:
 
 
 def _needs_tensor(call: Call, name: str, dtype: torch.dtype) -> bool:
-    """Beside a Python number, DirectML computes on integers in 32 bits."""
-    return name in call.signature.inputs and (dtype not in FLOATS or name == "self" or not call.signature.takes_numbers)
+    """Beside a Python number, DirectML computes on integers in 32 bits. Beside `True`, it may compute on bools."""
+    serves = dtype in FLOATS and name != "self" and call.signature.takes_numbers
+    return name in call.signature.inputs and (not serves or isinstance(call.arguments[name], bool))
 
 
 def _promote(call: Call) -> Any:

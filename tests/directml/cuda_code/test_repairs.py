@@ -23,6 +23,7 @@ SPECKLED = IMAGES.detach().masked_fill(IMAGES > 1, math.nan).requires_grad_()
 
 ON_DEVICE = {
     "float times bool": (lambda x: x * (x > 0), MATRIX),
+    "float times True": (lambda x: x * True + (True * x).mul_(True) + x * False + x.half() * True, MATRIX),
     "the same in place": (lambda x: x.clone().mul_(x > 0), MATRIX),
     "full": (lambda x: torch.full((2,), 1.5, device=x.device), MATRIX),
     "eye": (lambda x: torch.eye(2, 3, device=x.device) @ x, MATRIX),
