@@ -10,6 +10,7 @@ from devshim.backend import Backend
 from devshim.rewrite import branches
 from devshim.rewrite.answers import NO, YES
 from devshim.rewrite.decisions import decide, decide_question
+from devshim.rewrite.guards import only_defers_failure
 from devshim.rewrite.handlers import CATCH_ALLS, IMPORT_ERRORS, is_guarded
 from devshim.rewrite.questions import Question, names_settings, question_at
 from devshim.rewrite.tree import Tree, last_name, text_of
@@ -59,6 +60,12 @@ class Conditions(NamedTuple):
                 return True
         return False
 
+    def is_served(self, attempt: ast.Try) -> bool:
+        """Whether a `try` gets a portable package, since the file has no way to do without it."""
+        imports = [step for step in attempt.body if isinstance(step, ast.Import | ast.ImportFrom)]
+        packages = {self.tree.alias_target(alias).partition(".")[0] for step in imports for alias in step.names}
+        return not packages.isdisjoint(self.book.portable) and only_defers_failure(self.tree, attempt)
+
     def _is_torch(self, node: ast.AST) -> bool:
         return (self.tree.imported_name(node) or "").startswith("torch.")
 
@@ -100,6 +107,8 @@ class Conditions(NamedTuple):
         """Whether this import is caught, and is of a package that will be absent."""
         statement = self.tree.parent[alias]
         package = (getattr(statement, "module", None) or alias.name).partition(".")[0]
+        if package in self.book.portable:
+            return is_guarded(self.tree, alias, IMPORT_ERRORS | CATCH_ALLS, weigh_guards=True)
         if package == "triton":
             absent = self.book.backend.emulates_cuda and not self.book.has_triton
         else:

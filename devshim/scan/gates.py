@@ -72,7 +72,8 @@ class Gates:
             elif isinstance(statement, ast.If):
                 context = self._read_branch(statement, context)
             elif isinstance(statement, ast.Try):
-                caught = Gate(AVOIDED, CAUGHT) if _has_fallback(statement) else None
+                fails = _has_fallback(statement) and not self._conditions.is_served(statement)
+                caught = Gate(AVOIDED, CAUGHT) if fails else None
                 self._read(statement.body, context.behind(caught))
                 self._read(statement.orelse, context.behind(caught if _imports(statement.body) else None))
                 for rest in (*(handler.body for handler in statement.handlers), statement.finalbody):

@@ -12,6 +12,7 @@ from devshim import plugins
 from devshim.backend import Backend
 from devshim.cuda import names as cuda_names
 from devshim.hardware.machine import Machine
+from devshim.portable import Package
 from devshim.rewrite.torch_names import VIEWED
 from devshim.rules import BLOCKS, CHANGES, WORKS, Rule
 from devshim.scan import cuda_only, nvidia_in_torch
@@ -40,6 +41,10 @@ class Rulebook:
         # For each module that has a part that works, the rule of one such part.
         self._partly = {
             module: rule for name, rule in self._names.items() if rule.grade != BLOCKS for module in _owners(name)[1:]
+        }
+        # These are withheld from code that has another way, even if they are supplied to other code.
+        self.portable = {
+            name for patch in patches for name, each in patch.stand_ins.items() if isinstance(each, Package)
         }
         self.has_triton = machine.packages.version("triton") is not None
         # The one release of torch that the backend runs on, if it is so bound.
