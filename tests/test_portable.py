@@ -91,5 +91,10 @@ def test_scan_agrees(project):
     write_files(project)
     project.write("rest.py", "from xformers.ops import SwiGLU\nfrom apex import amp\nimport apex.transformer\n")
     report = json.loads(project.devshim("scan", "--json", "--backend", "cpu", ".", check=False).stdout)
-    print(json.dumps(report, indent=0))
-    assert 0
+    for name, (_, needs) in FILES.items():
+        found = [finding for finding in report["findings"] if finding["file"] == f"{name}.py"]
+        assert found and all(finding["grade"] != "blocks" for finding in found)
+        if name != "looks_first":  # Whether it finds the package depends on what is installed.
+            assert {finding["message"].startswith("is not needed") for finding in found} == {not needs}, found
+    rest = [(finding["subject"], finding["grade"]) for finding in report["findings"] if finding["file"] == "rest.py"]
+    assert rest == [("xformers.ops.SwiGLU", "changes"), ("apex.amp", "changes"), ("apex.transformer", "blocks")]

@@ -140,6 +140,9 @@ class Grading:
 
     def _behind(self, finding: Finding, gate: Gate) -> Finding:
         """A blocker is none if devshim or the user can go round it."""
+        is_supplied = finding.grade != BLOCKS and finding.subject.partition(".")[0] in self._book.portable
+        if is_supplied and gate.level == AVOIDED:
+            return finding._replace(text=f"is not needed, as {gate.reason}")
         if finding.grade != BLOCKS or gate.level > CHOSEN:
             return finding
         flag = self._flags.get(gate.reason.rpartition(".")[2]) if " " not in gate.reason and gate.side else None

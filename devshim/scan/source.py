@@ -261,7 +261,8 @@ class _Reader:
             if rule and not (rule.grade == BLOCKS and _is_only_tested(self.tree, node)):
                 self._note(node, name, rule)
         elif package not in _NEVER_KERNELS and not _is_only_tested(self.tree, node):
-            optional = bool(aliases) and is_guarded(self.tree, aliases[-1], IMPORT_ERRORS | CATCH_ALLS)
+            is_portable = package in self._book.portable
+            optional = bool(aliases) and is_guarded(self.tree, aliases[-1], IMPORT_ERRORS | CATCH_ALLS, is_portable)
             self._use(node, name, is_optional=optional)
 
 
