@@ -68,7 +68,12 @@ def shown_name(path: str) -> str:
 
 def _is_users(frame: FrameType) -> bool:
     path, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
-    return "-packages" not in path and package not in sys.stdlib_module_names and path.endswith((".py", ">"))
+    return not is_installed(frame) and package not in sys.stdlib_module_names and path.endswith((".py", ">"))
+
+
+def is_installed(frame: FrameType) -> bool:
+    """Generated code, such as a dataclass's `__init__`, has no file of its own and belongs to its module's."""
+    return "-packages" in f"{frame.f_code.co_filename} {frame.f_globals.get('__file__')}"
 
 
 def _waiting_for_backward() -> FrameType | None:

@@ -45,7 +45,7 @@ def operator_calls(said):
 
 @cpu_backend
 def test_each_redirect_is_counted_on_the_users_line(project):
-    project.write("site-packages/library.py", "import torch\ndef make(): return torch.ones(1, device='cuda')")
+    project.write("site-packages/library.py", "import torch\ndef make(): eval('torch.ones(1, device=0)')")
     said = project.script(
         """
         import io, torch, library

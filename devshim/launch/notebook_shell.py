@@ -44,6 +44,9 @@ class _Shell(InteractiveShell):
     # `%run` and `%%capture` show an error, and then let their cell succeed.
     shown_error: BaseException | None = None
 
+    def init_virtualenv(self) -> None:
+        """IPython would put the packages of whichever environment is activated before this interpreter's own."""
+
     def enable_gui(self, gui: str | None = None) -> None:
         """There are no windows, and so no event loop for them."""
 

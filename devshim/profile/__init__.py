@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import functools
+import multiprocessing.util
 import os
-import sys
 from types import CodeType, FunctionType, ModuleType
 
 from devshim import activation, session
@@ -78,8 +78,7 @@ def _hide_from_dynamo(dynamo: ModuleType) -> None:
 def _print_when_done() -> None:
     atexit.register(_print_at_exit)
     if hasattr(os, "register_at_fork"):
-        from multiprocessing import util
-
+        util = multiprocessing.util
         os.register_at_fork(after_in_child=_begin_in_fork)
         # A forked worker ends with os._exit, after these finalizers.
         util.register_after_fork(_patcher, lambda _: util.Finalize(None, _print_at_exit, exitpriority=0))
@@ -92,9 +91,10 @@ def _begin_in_fork() -> None:
 
 
 def _print_at_exit() -> None:
-    data = sys.modules.get("torch.utils.data")
+    # `get_worker_info()` is None again by now, from torch 2.14 on.
+    work = getattr(multiprocessing.current_process(), "_target", None)
     # There are new loader workers for each epoch, and the program's own table shows what it did with their batches.
-    if data is not None and data.get_worker_info() is not None:
+    if str(getattr(work, "__module__", "")).startswith("torch.utils.data."):
         return
     if _is_first or table.lines():
         show(reset=False)

@@ -23,7 +23,8 @@ def install(product: ModuleType, patcher: Patcher) -> None:
 
     @patcher.replace(product, "multiply")
     def multiply(x: Tensor, weight: PackedWeight, *args: Any, **kwargs: Any) -> Any:
-        key = f"{weight.name}, {weight.bits}-bit", f"{weight.outputs} x {weight.inputs}"
+        bits = f"{weight.bits}-bit"
+        key = weight.name if bits in weight.name else f"{weight.name}, {bits}", f"{weight.outputs} x {weight.inputs}"
         if len(tallies.weights[key]) < _MOST_OF_ONE_SHAPE:
             tallies.weights[key].add(weight.packed.data_ptr())
         start = perf_counter()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from devshim import runtime
+from devshim import notices, runtime
 from devshim.patcher import Patcher
 from devshim.profile import tallies
 from devshim.profile.tallies import thread
@@ -99,7 +99,7 @@ def _count(what: str | None) -> None:
         module, path = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if module.startswith("torch._dynamo.") and module != "torch._dynamo.eval_frame":
             return  # It is being traced, not run.
-        is_installed = "-packages" in path
+        is_installed = notices.is_installed(frame)
         if module.partition(".")[0] not in _NOT_CALLERS and (is_installed or not path.startswith(_STANDARD_LIBRARY)):
             nearest = nearest or frame
             # transformers copies a model's own code into its cache, and imports it from there.
