@@ -14,7 +14,7 @@ FILES = {
     "asserts": (f"{GUARD}def attend(x):\n    assert HAS, 'install it'\n{USE}", True),
     "raises": (f"{GUARD}if not HAS:\n    raise SystemExit('install it')\ndef attend(x):\n{USE}", True),
     "only_warns": (
-        f"try:\n    from flash_attn import flash_attn_func\nexcept ImportError:\n    print('no')\ndef attend(x):\n{USE}",
+        f"try:\n    from flash_attn import flash_attn_func\nexcept ImportError:\n    print()\ndef attend(x):\n{USE}",
         True,
     ),
     "by_name": (
