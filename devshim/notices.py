@@ -14,9 +14,10 @@ _said: set[str] = set()
 _NOT_THE_PROGRAM = {"devshim", "torch", "triton", "contextlib", "functools", "importlib", "pickle", "os", "collections"}
 
 
-def say(message: str) -> None:
+def say(*lines: str) -> None:
+    """In one write, so that the lines of several processes do not mix."""
     if sys.stderr is not None:
-        sys.stderr.write(f"devshim: {printable(message)}\n")
+        sys.stderr.write("".join(f"devshim: {printable(line)}\n" for line in lines))
 
 
 def printable(text: str) -> str:

@@ -44,10 +44,7 @@ def stop() -> None:
 
 
 def show(reset: bool) -> None:
-    for line in table.lines() or [
-        "profile: nothing to show, as no operator or CUDA call has been counted in this process"
-    ]:
-        say(line)
+    say(*table.lines() or ["profile: nothing to show, as no operator or CUDA call has been counted in this process"])
     if reset:
         tallies.clear()
 
