@@ -85,7 +85,7 @@ PATCH = Patch(
         Rule(
             CHANGES,
             "runs on devshim's portable flash_attn",
-            keywords="use_flash_attention_2 attn_implementation=flash_attention_2 attn_implementation=flash_attention_3",
+            keywords="attn_implementation=flash_attention_2 attn_implementation=flash_attention_3",
         ),
     ],
 )

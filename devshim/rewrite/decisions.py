@@ -31,6 +31,7 @@ class Decision(NamedTuple):
 
 
 _CHECK = Decision(YES, "the program stops otherwise", is_check=True)
+_GIVES_UP = Decision(YES, "the other side does nothing", is_check=True)
 _HOST_CHECK = Decision(REAL, "the program stops on CUDA")
 _PASSIVE = Decision(YES, "it chooses no path here", passive=True)
 _ASSERTIONS = {"assertTrue": True, "_assert": True, "_check": True, "assertFalse": False}
@@ -51,6 +52,9 @@ def decide_question(tree: Tree, question: Question) -> Decision:
     if asks_for_cpu and decision.passive:
         # Results that came back with .cpu() must still say so.
         return decision._replace(answer=REAL)
+    if asks_for_cpu and decision == _GIVES_UP:
+        # In `if device == torch.device("cpu"): return`, a CPU that the program chose itself is no error.
+        return decision._replace(is_check=False)
     if comparison and comparison.literal is None and "=" in comparison.operator and not decision.avoids_kernel:
         return Decision(YES, "a tensor is on the device that it was sent to")
     return decision
@@ -149,7 +153,7 @@ def _decide_branch(
                 return _decide_result(tree, statement, value == on_cuda, seen)
             return _decide_flag(tree, statement.targets[0], value == on_cuda, False, seen)
     if branches.leaves(other) and not branches.does_work(other):
-        return _CHECK
+        return _GIVES_UP
     hidden = branches.does_work(other) and branches.own_calls(tree, cuda) - branches.own_calls(tree, other)
     if branches.moves(tree, cuda) and not hidden:
         return Decision(YES, "the CUDA side places tensors")

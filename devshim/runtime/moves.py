@@ -30,6 +30,7 @@ def install(patcher: Patcher) -> None:
         _watch_conversion(patcher, name)
     if state.target.emulates_cuda:
         _install_pinning(patcher)
+        _accept_indices(patcher)
 
 
 def is_host_copy(device: object) -> bool:
@@ -191,6 +192,19 @@ def _install_module_moves(patcher: Patcher) -> None:
         elif on_host and is_host_copy(asked):
             cpu(self)
         return moved
+
+
+def _accept_indices(patcher: Patcher) -> None:
+    """A `to` of someone's own reads its arguments with this, which takes a bare index only if there is a GPU."""
+    native = torch._C._nn._parse_to
+
+    @patcher.replace(torch._C._nn, "_parse_to")
+    def parse_to(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = placement.device_name(kwargs["device"])
+        elif args:
+            args = placement.device_name(args[0]), *args[1:]
+        return native(*args, **kwargs)
 
 
 def _watch_conversion(patcher: Patcher, name: str) -> None:

@@ -318,3 +318,11 @@ def test_a_move_with_a_dtype(dtype, on_device):
     for _ in "ab":  # The second time, the device is known.
         moved = torch.tensor([0.0, 1.0]).to("cuda", dtype)
         assert on_device(moved) and moved.dtype is dtype and moved.tolist() == [0, 1]
+
+
+def test_a_to_of_ones_own_takes_an_index(on_device):
+    class Box:
+        def to(self, *args, **kwargs):
+            return torch.ones(1).to(torch._C._nn._parse_to(*args, **kwargs)[0])
+
+    assert on_device(Box().to(0), Box().to(device=0))

@@ -142,3 +142,13 @@ def test_a_predicate_serves_both_kinds_of_check(x):
 def test_an_answer_that_is_only_kept_is_yes(x):
     record = {"on_gpu": x.is_cuda, "kind": x.device.type == "cuda"}
     assert record == {"on_gpu": True, "kind": True}
+
+
+def test_a_cpu_that_the_program_chose_is_the_cpu():
+    def unless_cpu(device):
+        if device != torch.device("cpu"):
+            return device
+        return None
+
+    assert unless_cpu(torch.device("cpu")) is None
+    assert unless_cpu(torch.device("cuda")) == torch.device("cuda")

@@ -67,7 +67,7 @@ def test_savers_of_memory(stored, expected, switch):
     assert_close(draw(pipeline, "cuda"), expected, rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("backend", ["flash", "_flash_3_hub", "sage", "xformers", "_native_cudnn"])
+@pytest.mark.parametrize("backend", ["flash", "_flash_3", "sage", "xformers", "_native_cudnn"])
 def test_attention_backends(backend):
     if not hasattr(diffusers, "attention_backend"):
         pytest.skip("this diffusers has no attention backends")
