@@ -15,7 +15,7 @@ from devshim.hardware.folder import Folder
 from devshim.notices import in_kernel, say
 from devshim.options import read_options
 from devshim.rewrite import scope
-from devshim.runtime import call_sites, compiled_code, running_cell
+from devshim.runtime import call_sites, compiled_code, loaded_libraries, running_cell
 from devshim.selection import choose
 from devshim.session import Session
 from devshim.state import state
@@ -136,7 +136,9 @@ def _reach_compiled_code(caller: FrameType) -> None:
     for path, frame in running.items():
         if not str(frame.f_globals.get("__name__")).startswith("devshim"):
             reach(frame.f_globals, path)
-    earlier = [(name, module) for name, module in list(sys.modules.items()) if _has_cuda_code(name, module)]
+    libraries = loaded_libraries.rewrite()
+    earlier = [(name, module) for name, module in list(sys.modules.items()) if name not in libraries]
+    earlier = [(name, module) for name, module in earlier if _has_cuda_code(name, module)]
     earlier = [(name, module) for name, module in earlier if module.__file__ not in running]
     for _, module in earlier:
         reach(vars(module), str(module.__file__))

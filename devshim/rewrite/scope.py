@@ -67,6 +67,10 @@ def wants_file(name: str, path: str) -> bool:
     return not packages & DEVICE_AWARE and not packages & _WITHOUT_CUDA
 
 
+def is_placing(name: str) -> bool:
+    return name.partition(".")[0] in DEVICE_AWARE and bool(_longest_match({name}, PLACING))
+
+
 def wants_source(name: str, path: str, source: bytes) -> bool:
     """Whether a module that `wants_file` is worth parsing."""
     if name.partition(".")[0] in DEVICE_AWARE and not state.options.include:

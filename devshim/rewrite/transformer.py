@@ -192,6 +192,9 @@ class _Rewriter:
         if answer == NO and isinstance(side, ast.Attribute) and side.attr == "type":
             # Only the object shows whether it is one of torch's devices. Its `type` is a mere string.
             self.edits.wrap(side.value, "as_host")
+        elif answer == YES and comparison and _is_type_against_cuda(node, comparison):
+            # The most common question, by a way that takes a third of the time.
+            self.edits.wrap(comparison.left, "as_cuda_type")
         elif comparison:
             self.edits.rebuild(node, lambda _: self._compared(node, comparison, decision, answer))
         elif question.subject:
@@ -238,6 +241,12 @@ class _Rewriter:
 
 def _starred(call: ast.Call) -> ast.expr:
     return ast.copy_location(ast.Starred(call, ast.Load()), call)
+
+
+def _is_type_against_cuda(node: ast.expr, comparison: Comparison) -> bool:
+    left, operator, right, kinds, _ = comparison
+    reads_type = kinds == ("text", "") and isinstance(left, ast.Attribute) and left.attr == "type"
+    return reads_type and isinstance(node, ast.Compare) and operator in ("==", "!=") and text_of(right) == "cuda"
 
 
 def _may_be_new(call: ast.Call, dtype: ast.expr) -> bool:

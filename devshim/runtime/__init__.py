@@ -30,7 +30,7 @@ def _unchanged(value: Any, *context: object) -> Any:
 
 
 view = device = device_name = mark_host = dtype = pinning = keywords = callee = unwrapped = _unchanged
-view_unless_rocm = as_host = asked = unless_denied = reanswer = _unchanged
+view_unless_rocm = as_host = as_cuda_type = asked = unless_denied = reanswer = _unchanged
 
 
 def operands(left: Any, right: Any, *context: Any) -> tuple[Any, Any]:

@@ -48,6 +48,10 @@ def asked(subject: Any, answer: str) -> Any:
     return subject
 
 
+def as_cuda_type(value: Any) -> Any:
+    return "cuda" if type(value) is str and value == state.real_type and state.cuda_requested else value
+
+
 def unless_denied(value: Any, answer: str) -> Any:
     return False if answer == NO else value
 

@@ -35,7 +35,7 @@ def install(patcher: Patcher) -> None:
         _hide_unused_gpus(patcher)
         tensor_types.install(patcher)
         views.install(patcher, {**namespace.overrides(), **target.view_overrides()}, namespace.substitute)
-        helpers[answering] = "asked unless_denied reanswer operands as_host compare answer_for_caller"
+        helpers[answering] = "asked unless_denied reanswer operands as_host as_cuda_type compare answer_for_caller"
         patcher.set(runtime, "view_unless_rocm", views.view)
         patcher.on_undo(answering.remembered.cache_clear)
     else:
