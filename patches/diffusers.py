@@ -50,12 +50,12 @@ def _adapt_backends(dispatch: ModuleType, patcher: Patcher) -> None:
     @patcher.replace(dispatch, "_check_attention_backend_requirements")
     def check(backend: Any) -> None:
         if not _NEEDS_CUDA.search(backend.value) or can_run(backend):
-            return native_check(backend)
+            native_check(backend)
+            return
         say_once(f"{_INSTEAD} its {backend.value!r} backend")
         for table in tables:
             patcher.on_undo(functools.partial(table.__setitem__, backend, table[backend]))
             table[backend] = table[plain]
-        return None
 
     if native_download := getattr(dispatch, "_maybe_download_kernel_for_backend", None):
 

@@ -75,16 +75,21 @@ class Kernels:
             self.cover_new_operators()
 
         native_impl: Any = torch.library.Library.impl
+        through_the_cpu: dict[str, Patcher] = {}
 
         @self._patcher.replace(torch.library.Library, "impl")
         def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
-            native_impl(library, op_name, fn, dispatch_key, **options)
             name = op_name if isinstance(op_name, str) else op_name.name()
             name = name if "::" in name else f"{library.ns}::{name}"
-            is_for_another_device = (dispatch_key or library.dispatch_key) in ("CPU", "CUDA")
-            if is_for_another_device and not name.startswith("aten::") and _lacks_kernel(name):
+            key = dispatch_key or library.dispatch_key
+            if key in ("PrivateUse1", "CompositeExplicitAutograd") and name in through_the_cpu:
+                through_the_cpu.pop(name).undo()  # A kernel for the device has come after all.
+            native_impl(library, op_name, fn, dispatch_key, **options)
+            if key in ("CPU", "CUDA") and not name.startswith("aten::") and _lacks_kernel(name):
                 self._seen.add(name)
-                dispatcher.register(self._patcher, "PrivateUse1", {name: functools.partial(_custom_kernel, name)})
+                self._patcher.on_undo((patcher := Patcher()).undo)
+                dispatcher.register(patcher, "PrivateUse1", {name: functools.partial(_custom_kernel, name)})
+                through_the_cpu[name] = patcher
 
     def _new_names(self) -> Iterator[str]:
         for name in torch._C._dispatch_get_all_op_names():

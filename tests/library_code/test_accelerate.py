@@ -57,7 +57,11 @@ def test_sentence_transformers(on_device, where):
 
 
 def test_timm(on_device):
-    timm = pytest.importorskip("timm")
+    pytest.importorskip("timm")
+    import timm.data
+    import timm.optim
+    import timm.utils
+
     model, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(1, 3, 64, 64)
     expected = model(x)
     model = model.cuda().to(memory_format=torch.channels_last)

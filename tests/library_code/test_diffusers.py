@@ -69,8 +69,8 @@ def test_savers_of_memory(stored, expected, switch):
 
 @pytest.mark.parametrize("backend", ["flash", "_flash_3", "sage", "xformers", "_native_cudnn"])
 def test_attention_backends(backend):
-    if not hasattr(diffusers, "attention_backend"):
-        pytest.skip("this diffusers has no attention backends")
+    if not hasattr(diffusers, "attention_backend") or torch.__version__ < "2.5":
+        pytest.skip("attention backends need a newer diffusers or torch")
     sizes = {"in_channels": 4, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
     model = diffusers.FluxTransformer2DModel(
         num_layers=1, num_single_layers=1, joint_attention_dim=4, pooled_projection_dim=4, **sizes

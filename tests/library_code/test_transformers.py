@@ -202,6 +202,7 @@ def test_trainer(on_device, llama, expected_losses, tmp_path, settings):
     assert trainer.evaluate()["eval_loss"] < expected_losses[-1]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers refuses to unpickle with this torch")
 def test_trainer_resumes(llama, expected_losses, tmp_path):
     trainer_for(llama, tmp_path, fp16=True, save_strategy="steps", save_steps=2).train()
     trainer = trainer_for(llama, tmp_path, fp16=True)
