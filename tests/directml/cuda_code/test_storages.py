@@ -71,3 +71,12 @@ def test_custom_operators(device_types):
     count(calls[1:])
     assert y.is_cuda and y.tolist() == [6, 6] and x.grad.tolist() == [3, 6, 3] and calls.tolist() == [0, 1]
     assert fallbacks.counts.total() == (3 if "cpu" in suffix else 0)
+
+
+def test_a_kernel_for_the_device_may_follow_one_for_the_cpu():
+    library = torch.library.Library("late", "DEF")
+    library.define("step(Tensor x) -> Tensor")
+    library.impl("step", lambda x: x + 1, "CPU")
+    assert torch.ops.late.step(torch.zeros(1, device="cuda")).item() == 1
+    library.impl("step", lambda x: x + 2, "PrivateUse1")
+    assert torch.ops.late.step(torch.zeros(1, device="cuda")).item() == 2
