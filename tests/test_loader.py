@@ -50,7 +50,7 @@ def test_a_cache_that_cannot_be_written(project):
 )
 def test_a_damaged_cache_is_rebuilt(project, damage):
     project.script(PROBE + "print('intact')")
-    (entry,) = project.cache.glob("*/*")
+    (entry,) = project.cache.glob("devshim-bytecode/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert project.run("main.py").stdout == "True\nintact\n"
     rebuilt = entry.stat().st_ino, entry.stat().st_mtime_ns
@@ -70,9 +70,10 @@ def test_the_cache_follows_the_source_and_the_optimisation_level(project):
 
 
 def test_pythons_bytecode_settings_are_honoured(project):
+    before = sorted(project.cache.rglob("*"))  # Empty, except for a GPU's verdict.
     project.script(PROBE, env={"PYTHONDONTWRITEBYTECODE": "1"})
     project.run("main.py", env={"PYTHONPYCACHEPREFIX": str(project.folder / "prefix")})
-    assert not project.cache.exists()
+    assert sorted(project.cache.rglob("*")) == before
     assert len(list((project.folder / "prefix" / "devshim-bytecode").iterdir())) == 1
 
 
