@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,14 +68,6 @@ class DirectMlTarget(Target):
             part.install(patcher)
         switches.install(patcher, watch)
         fallbacks.report_at_exit()
-
-    def view_overrides(self) -> Mapping[str, Any]:
-        from devshim.cuda import streams
-
-        def event(device: Any = None, **options: Any) -> streams.Event:
-            return streams.Event(**options)
-
-        return {"torch.Stream": streams.Stream, "torch.Event": event}
 
     def autocast_dtype(self, requested: torch.dtype) -> torch.dtype:
         return torch.float32
