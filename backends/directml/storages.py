@@ -109,24 +109,33 @@ def _word(address: int, index: int) -> int:
     return ctypes.c_size_t.from_address(address + index * _WORD).value
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """For tensors of DirectML's own."""
+    if _layout() is None:
+        return (first if first._base is None else first._base) is (second if second._base is None else second._base)
+    return _buffer(first) == _buffer(second)
+
+
 def _buffer(tensor: Tensor) -> int:
     """DirectML's pointer to a tensor's buffer. No function gives it, and `detach()` leaves no other trail."""
-    handle_at, buffer_at = _layout()
-    return _word(_word(tensor._cdata, handle_at), buffer_at)
+    if (layout := _layout()) is None:
+        raise NotImplementedError(located("this torch-directml hides its storages; move the tensor to the CPU"))
+    return _word(_word(tensor._cdata, layout[0]), layout[1])
 
 
 @functools.cache
-def _layout() -> tuple[int, int]:
+def _layout() -> tuple[int, int] | None:
     """Where a tensor keeps DirectML's handle, and where that keeps the buffer. It depends on the compiler."""
     first, second = (torch.empty(7, 11, dtype=torch.float32, device=device.current()) for _ in range(2))
-    tensors = first, first.t(), second
+    tensors, twin = (first, first.t(), second), first.data
     count_at = next(at for at in range(26) if _word(first._cdata, at) == first.numel())
-    # After the number of elements, torch's own fields are the same in both tensors. The handle comes next.
+    # The handle follows torch's own fields. Only a word that behaves like it is followed, since padding may differ too.
     for handle_at in range(count_at, count_at + 5):
-        if _word(first._cdata, handle_at) != _word(second._cdata, handle_at):
+        handles = [_word(tensor._cdata, handle_at) for tensor in tensors]
+        are_pointers = all(0 < handle < 2**48 and handle % _WORD == 0 for handle in handles)
+        if are_pointers and len(set(handles)) == len(handles) and _word(twin._cdata, handle_at) == handles[0]:
             for buffer_at in range(2, 6):
-                mine, views, others = (_word(_word(tensor._cdata, handle_at), buffer_at) for tensor in tensors)
+                mine, views, others = (_word(handle, buffer_at) for handle in handles)
                 if mine == views != others:
                     return handle_at, buffer_at
-            break
-    raise NotImplementedError(located("this build of torch-directml hides its storages; move the tensor to the CPU"))
+    return None

@@ -60,7 +60,8 @@ class Settings:
     seed: int = 0
     samples: int = 4
     # "plain", "views" (inputs are strided parts of larger tensors), "inplace" (on such a view), "out",
-    # "extremes" (NaN, infinity and zero) or "huge" (finite numbers from all of float32's range).
+    # "aliased" (the result goes into an operand), "extremes" (NaN, infinity and zero) or "huge"
+    # (finite numbers from all of float32's range).
     form: str = "plain"
 
 
@@ -94,12 +95,12 @@ def _describe(sample):
 
 def _samples(op, settings):
     dtype = getattr(torch, settings.dtype)
-    lacks_form = {"inplace": op.inplace_variant is None, "out": not op.supports_out}.get(settings.form)
+    has_form = {"inplace": op.inplace_variant, "out": op.supports_out, "aliased": _may_overwrite_operands(op)}
     if ("conv" in op.name or "pool" in op.name) and not (dtype.is_floating_point or dtype.is_complex):
         return []  # CUDA has none of these for integers either.
     if op.name == "_softmax_backward_data" and settings.form == "views":
         return []  # The CPU's own answer changes with the strides.
-    if lacks_form or dtype not in op.supported_dtypes("cpu"):
+    if not has_form.get(settings.form, True) or dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(settings.seed)
     samples = list(op.sample_inputs_func(op, "cpu", dtype, _differentiates(op, settings)))
@@ -116,6 +117,29 @@ def _samples(op, settings):
         spoiled = [_spoiled(op, sample, *spoiler) for sample in samples for spoiler in SPOILERS[settings.form]]
         return spoiled + (_every_number(op, samples[0], SPOILERS[settings.form][0][0], dtype) if samples else [])
     return samples
+
+
+def _may_overwrite_operands(op):
+    """Only an element-wise operator is defined then."""
+    return isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo) or op.name in "addcmul addcdiv lerp clamp where".split()
+
+
+def _into_each_operand(op, first, args, kwargs):
+    """In place with the tensor for every operand, and with `out=` for each operand in turn."""
+
+    def is_operand(value):
+        return isinstance(value, torch.Tensor) and value.dtype is first.dtype
+
+    results = []
+    if op.inplace_variant is not None:
+        for alias in (lambda x: x, lambda x: x.view(x.shape).data):
+            target = first.clone()
+            results.append(op.inplace_variant(target, *[alias(target) if is_operand(x) else x for x in args], **kwargs))
+    if op.supports_out and is_operand(whole := op(first, *args, **kwargs)):
+        for at in [at for at, x in enumerate((first, *args)) if is_operand(x)]:
+            operands = [x.expand(whole.shape).contiguous().clone() if is_operand(x) else x for x in (first, *args)]
+            results.append(op(*operands, **kwargs, out=operands[at]))
+    return results
 
 
 def _takes_extremes(op, sample, form):
@@ -171,7 +195,11 @@ def _enlarged(sample):
 
 def _differentiates(op, settings):
     dtype = getattr(torch, settings.dtype)
-    return op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and settings.form != "out"
+    return (
+        op.supports_autograd
+        and dtype in op.supported_backward_dtypes("cpu")
+        and settings.form not in ("out", "aliased")
+    )
 
 
 def _as_view(tensor, device):
@@ -201,7 +229,10 @@ def _run(op, sample, settings, device, dtype=None):
     if op.name == "tensor_split":
         args = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)  # As on CUDA.
     torch.manual_seed(settings.seed)
-    result = (op.inplace_variant if settings.form == "inplace" else op)(first, *args, **kwargs)
+    if settings.form == "aliased":
+        result = _into_each_operand(op, first, args, kwargs)
+    else:
+        result = (op.inplace_variant if settings.form == "inplace" else op)(first, *args, **kwargs)
     if settings.form == "out":
         out = tree_map_only(torch.Tensor, lambda tensor: tensor.new_empty(0), result)
         op(first, *args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))

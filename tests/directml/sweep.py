@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 
+FORMS = ["plain", "views", "inplace", "out", "aliased", "extremes", "huge"]
 LEAST_RIGHT = 0.98
 # Importing the database is the slowest step.
 SECONDS_TO_ANSWER = 600
@@ -23,9 +24,7 @@ def parse_arguments():
     parser.add_argument("operators", nargs="*", help="such as nn.functional.conv2d; all if left out")
     parser.add_argument("--seed", type=int, nargs="+", default=[0])
     parser.add_argument("--dtype", nargs="+", default=["float32"])
-    parser.add_argument(
-        "--form", nargs="+", default=["plain"], choices=["plain", "views", "inplace", "out", "extremes", "huge"]
-    )
+    parser.add_argument("--form", nargs="+", default=["plain"], choices=FORMS)
     parser.add_argument("--samples", type=int, default=4, help="from the database, for each operator")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth operator")
     parser.add_argument("--worker-from", type=int, help=argparse.SUPPRESS)

@@ -12,6 +12,8 @@ from .. import device, fallback, transfer
 from ..allocation import stored_dtype
 from ..calls import Call, Signature, map_tensors, tensors_in
 from ..device import FLOATS, INTEGERS, MOST_DIMENSIONS
+from ..stand_ins import StandIn
+from ..storages import share_memory
 from . import many_dimensions
 from .repair import Repair
 
@@ -71,7 +73,7 @@ def first(signature: Signature, family: str) -> list[Repair]:
     if family not in _READ_STRIDES:
         rows.append(_STRIDED)
     if signature.results:
-        rows.append(_INT64_VIEW)
+        rows += [_INT64_VIEW, _WRITES_TO_OPERAND]
     return rows
 
 
@@ -226,6 +228,18 @@ def _through_a_copy(call: Call) -> Any:
     return call.again(**{name: copy(call.arguments[name]) for name in call.signature.results})
 
 
+def _overwritten(call: Call) -> list[Tensor]:
+    """The operands that the result goes into, besides the first, which DirectML expects of an in-place operator."""
+    operands = [tensor for tensor in call.inputs[1:] if not isinstance(tensor, StandIn) and tensor.numel()]
+    return [tensor for tensor in operands if any(share_memory(tensor, out) for out in call.outputs)]
+
+
+def _with_copied_operands(call: Call) -> Any:
+    copies = {id(tensor): tensor.clone() for tensor in _overwritten(call)}
+    names = [name for name in call.signature.inputs if name not in call.signature.written]
+    return call.again(**{name: map_tensors(lambda t: copies.get(id(t), t), call.arguments[name]) for name in names})
+
+
 def in_float32(call: Call) -> Any:
     wide: dict[int, Tensor] = {}
 
@@ -292,6 +306,7 @@ _INT64_VIEW = Repair(
     _through_a_copy,
     wine_only=True,
 )
+_WRITES_TO_OPERAND = Repair("", "x -= x doubles x", _overwritten, _with_copied_operands)
 _LARGE_SCALAR = Repair(
     "",
     "a large integer is rounded to float32",

@@ -126,3 +126,19 @@ def test_a_change_of_shape_in_place_keeps_the_gradient(same_as_cpu):
 def test_a_change_of_offset_in_place_is_refused():
     with pytest.raises(NotImplementedError, match=r"test_views.py:\d+: .* assign a view instead"):
         torch.ones(4).cuda().as_strided_((2,), (1,), 1)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, lambda x: x.view(x.shape).detach()])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, same: x.sub_(same),
+        lambda x, same: x.add_(same, alpha=3),
+        lambda x, same: torch.sub(x * 5, same, out=x),
+        lambda x, same: x.addcmul_(same, same, value=-2),
+        lambda x, same: x.copy_(same),
+    ],
+)
+def test_an_operand_may_be_the_output(write, alias, shape, same_as_cpu):
+    same_as_cpu(lambda x: write(x, alias(x)), torch.randn(shape))
