@@ -1,6 +1,6 @@
 """Peak memory and time of attention where the device has no fused kernel: torch's own way beside devshim's chunks.
 
-devshim run benchmarks/attention.py [--tokens 1000 10000] [--heads 2] [--process-memory]
+devshim run benchmarks/attention.py [--tokens 1000 10000] [--heads 2] [--width 64] [--process-memory]
 
 Each figure comes from a new process. On the CPU the fused kernel is turned off, to stand for a device without one.
 """
@@ -18,7 +18,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from xformers.ops import memory_efficient_attention
 
-WIDTH = 64
 WAYS = {
     "torch's math kernel": lambda q, k, v: torch.ops.aten._scaled_dot_product_attention_math.default.decompose(q, k, v)[
         0
@@ -31,13 +30,13 @@ WAYS = {
 }
 
 
-def measure(way, tokens, heads, of_process):
+def measure(way, tokens, heads, width, of_process):
     def attend(*qkv):
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
             return WAYS[way](*qkv)[0, 0, -1].cpu()
 
-    attend(*(torch.randn(1, heads, 64, WIDTH).cuda() for _ in range(3)))
-    q, k, v = (torch.randn(1, heads, tokens, WIDTH) for _ in range(3))
+    attend(*(torch.randn(1, heads, 64, width).cuda() for _ in range(3)))
+    q, k, v = (torch.randn(1, heads, tokens, width) for _ in range(3))
     qkv = [x.cuda() for x in (q, k, v)]
     torch.cuda.reset_peak_memory_stats()
     before = psutil.Process().memory_info().rss if of_process else torch.cuda.memory_allocated()
@@ -45,7 +44,7 @@ def measure(way, tokens, heads, of_process):
     last = attend(*qkv)
     seconds = time.perf_counter() - start
     peak = psutil.Process().memory_info().peak_wset if of_process else torch.cuda.max_memory_allocated()
-    expected = (k[0, 0].double() @ q[0, 0, -1].double() / WIDTH**0.5).softmax(0) @ v[0, 0].double()
+    expected = (k[0, 0].double() @ q[0, 0, -1].double() / width**0.5).softmax(0) @ v[0, 0].double()
     torch.testing.assert_close(last.double(), expected, atol=1e-4, rtol=1e-4)
     return (peak - before) / 2**20, seconds
 
@@ -54,13 +53,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--heads", type=int, default=2)
+    parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--process-memory", action="store_true", help="on Windows, for a GPU that is software")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
-        print(json.dumps(measure(options.one, options.tokens[0], options.heads, options.process_memory)))
+        print(json.dumps(measure(options.one, options.tokens[0], options.heads, options.width, options.process_memory)))
         return
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float32, {options.heads} heads of {WIDTH}")
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, float32, {options.heads} heads of {options.width}"
+    )
     for tokens in options.tokens:
         results = {}
         for way in WAYS:
