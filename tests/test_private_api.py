@@ -22,6 +22,7 @@ NAMES = """
     torch:ops.aten.mm.default._op_dk torch._C:_len_torch_dispatch_stack torch._C:_are_functorch_transforms_active
     torch._C:_get_tracing_state torch._C:_nn._parse_to
     torch._C:_set_sdp_use_flash torch:ops.aten._scaled_dot_product_attention_math
+    torch.utils._python_dispatch:_disable_current_modes
     torch.autograd:Variable._execution_engine.queue_callback torch.nn.modules.batchnorm:_BatchNorm
     torch._C:_dispatch_get_all_op_names torch._C:_dispatch_has_kernel_for_dispatch_key torch._C:DisableTorchFunction
     torch._C:_should_allow_numbers_as_tensors torch._C:_current_graph_task_id torch:ops.aten.mm.default._get_dispatch

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
+
+from devshim.state import state
 
 # The most scores in a chunk: 64 MB of float32. Thinner chunks than _FEWEST_ROWS would starve the matmul.
 CHUNK_SCORES = 2**24
@@ -132,7 +135,7 @@ def _attend_rows(
         height = min(height, _WINDOW_ROWS)
     if queries <= height:
         return chunk(q, k, v, 0)
-    run = recomputing(chunk, q, k, v)
+    run = one_at_a_time(chunk, q, k, v)
     parts = [run(piece, k, v, at * height) for at, piece in enumerate(q.split(height, 2))]
     return joined(parts, 2)
 
@@ -142,11 +145,20 @@ def chunk_height(planes: int, keys: int) -> int:
     return max(_FEWEST_ROWS, min(CHUNK_SCORES // (planes * keys), max(_TALLEST, _TALLEST**2 // keys)))
 
 
-def recomputing(chunk: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Any]:
-    """The backward pass computes a chunk's scores again, as all of them together would be quadratic."""
+def one_at_a_time(chunk: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Any]:
+    """`chunk`, such that the scores of only one are held at a time. The backward pass computes them again."""
+    if q.device.type == "privateuseone" and not torch.compiler.is_compiling():
+        chunk = functools.partial(_once_idle, chunk)
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad) and _may_recompute():
         return functools.partial(checkpoint, chunk, use_reentrant=False)
     return chunk
+
+
+def _once_idle(chunk: Callable[..., Any], *args: Any) -> Any:
+    """DirectML frees a tensor only when the queued work that uses it is done, and the host runs far ahead."""
+    with _disable_current_modes():
+        state.target.synchronize()
+    return chunk(*args)
 
 
 def joined(parts: list[Attended], dim: int) -> Attended:

@@ -15,7 +15,7 @@ from torch import Tensor
 from devshim.patcher import Patcher
 from devshim.runtime import dispatcher
 
-from .attention import chunk_height, distances, part_of, recomputing
+from .attention import chunk_height, distances, one_at_a_time, part_of
 
 _NAME = "_scaled_dot_product_attention_math"
 
@@ -58,7 +58,7 @@ def _attend(
             mask = part_of(mask, rows, columns)
         return native(q, k, v, mask, dropout, False, **options)[0].to(dtype)
 
-    run = recomputing(chunk, q, k, v)
+    run = one_at_a_time(chunk, q, k, v)
     out = torch.cat([run(piece, k, v, mask, at * height) for at, piece in enumerate(torch.split(q, height, -2))], -2)
     return out, out.new_empty(0)  # The second result is the weights, which scaled_dot_product_attention drops.
 

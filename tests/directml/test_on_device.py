@@ -21,3 +21,9 @@ def test_quantized_layers(project):
     folder = ROOT / "tests" / "quantized_code"
     options = ["-q", "-p", "no:cacheprovider", "--confcutdir", folder]
     assert " passed" in project.run("-m", "pytest", *options, folder / "test_formats.py").stdout
+
+
+def test_portable_packages_and_chunked_attention(project):
+    folder = ROOT / "tests" / "portable_code"
+    options = ["-q", "-p", "no:cacheprovider", "--confcutdir", folder, "-k", "not whole and not test_plain"]
+    assert " passed" in project.run("-m", "pytest", *options, *sorted(folder.glob("*_cases.py"))).stdout
