@@ -28,7 +28,16 @@ def printable(text: str) -> str:
 def say_once(message: str, topic: str | None = None) -> None:
     if (topic or message) not in _said:
         _said.add(topic or message)
-        say(located(message))
+        if not _is_repeating_the_parent():
+            say(located(message))
+
+
+def _is_repeating_the_parent() -> bool:
+    """A spawned worker first runs the top level of the main script again, of which its parent has said all."""
+    return any(
+        frame.f_globals.get("__name__") == "__mp_main__" and frame.f_code.co_name == "<module>"
+        for frame in program_frames()
+    )
 
 
 def report_compromise(message: str) -> None:

@@ -201,3 +201,20 @@ def test_decoding_is_not_widened_and_a_notice_names_the_users_line(project):
 def test_the_garbage_collector_is_left_as_the_program_set_it(project, enabled):
     source = f"import gc\ngc.{'enable' if enabled else 'disable'}()\nimport torch\nprint(gc.isenabled())"
     assert project.script(source).stdout == f"{enabled}\n"
+
+
+def test_spawned_workers_do_not_repeat_what_the_top_level_said(project):
+    source = """
+        import multiprocessing, torch
+        torch.ones(1, device="cuda:3")
+
+        def work():
+            torch.cuda.manual_seed(1)
+
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=work)
+            worker.start()
+            worker.join()
+    """
+    said = [line for line in project.script(source).stderr.splitlines() if line.startswith("devshim: ")]
+    assert [line.partition("main.py:")[2][0] for line in said] == ["2", "5"]
