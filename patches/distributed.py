@@ -11,7 +11,7 @@ from types import ModuleType
 from devshim.notices import say_once
 from devshim.patcher import Patcher
 from devshim.plugins import Patch
-from devshim.rules import BLOCKS, CHANGES, Rule
+from devshim.rules import CHANGES, Rule
 from devshim.state import state
 
 from . import collectives
@@ -109,16 +109,6 @@ PATCH = Patch(
             "process groups use gloo in place of nccl",
             names="torch.distributed.Backend.NCCL",
             strings="nccl NCCL",
-        ),
-        Rule(
-            BLOCKS,
-            "is the first FSDP, which torch refuses without a GPU that it knows",
-            "use torch.distributed.fsdp.fully_shard, or DistributedDataParallel",
-            names="""
-                torch.distributed.fsdp.FullyShardedDataParallel
-                torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel
-            """,
-            backends="cpu directml",
         ),
     ],
 )

@@ -40,15 +40,19 @@ _REQUIREMENTS = """
 
 NEEDS_CUDA = Rule(CHANGES, "is of use only with an NVIDIA GPU", "leave it out when you install")
 EXTENSION = Rule(BLOCKS, "is, by its name, a compiled CUDA extension", _PLAIN_TORCH)
+_DEEPSPEED = Rule(
+    CHANGES,
+    "DeepSpeed chooses a device for itself, and cannot build its fused operators without CUDA",
+    'set "torch_adam": true in its configuration, and leave out kernel injection',
+)
+_STAGES = ("", "_stage_1", "_stage_2", "_stage_2_offload", "_stage_3", "_stage_3_offload")
 RULES = [
     *(Rule(BLOCKS, "needs CUDA, and has no replacement", fix, names=names) for fix, names in _PACKAGES.items()),
     Rule(BLOCKS, "asks NVIDIA's driver", "remove it, or use torch.cuda.mem_get_info for memory", names=_SENSORS),
     Rule(WORKS, "finds no GPU here", names="numba.cuda.is_available"),
-    Rule(
-        CHANGES,
-        "chooses a device for itself, and cannot build its fused operators without CUDA",
-        'set "torch_adam": true in its configuration, and leave out kernel injection',
-        names="deepspeed.initialize",
+    _DEEPSPEED._replace(names="deepspeed.initialize"),
+    _DEEPSPEED._replace(
+        fix="choose another strategy", keywords=" ".join(["deepspeed", *(f"strategy=deepspeed{s}" for s in _STAGES)])
     ),
     Rule(CHANGES, "is the build for CUDA", "install faiss-cpu", requirements="faiss-gpu"),
     NEEDS_CUDA._replace(requirements=_REQUIREMENTS),
