@@ -54,7 +54,6 @@ PROGRAMS = {
         "if torch.cuda.is_available():\n    torch.cuda.utilization()",
         "from flash_attn.models.gpt import GPTLMHeadModel",
         "torch.batch_norm_stats(x[None], 0.1)",
-        "torch.distributed.ProcessGroupNCCL.Options()",
         "torch.sparse.to_sparse_semi_structured(torch.ones(64, 64).half().cuda())",
     ],
 }

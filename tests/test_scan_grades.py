@@ -42,6 +42,7 @@ setup(ext_modules=[CUDAExtension("roi", ["csrc/roi.cpp", "csrc/roi.cu"])])
         ("torch.cuda.memory.max_memory_allocated()", "changes", "changes", "works"),
         ("torch.cuda.CUDAGraph()", "changes", "changes", "works"),
         ("torch._C._cuda_getDeviceCount()", "changes", "changes", None),
+        ("torch.distributed.ProcessGroupNCCL.Options()", "changes", "changes", None),
         ("import bitsandbytes", "changes", "changes", "changes"),
         ("from flash_attn import flash_attn_func", "changes", "changes", "changes"),
         ("x.bfloat16()", None, "changes", None),

@@ -50,4 +50,4 @@ MEMORY = """
 # torch.cuda.memory.empty_cache is torch.cuda.empty_cache, and so on.
 REPEATING_MODULES = ("graphs", "memory", "random", "streams")
 # To name one of these asks nothing of the driver.
-MODULES = (*REPEATING_MODULES, "gds", "jiterator", "sparse", "tunable")
+MODULES = (*REPEATING_MODULES, "gds", "graph_annotations", "jiterator", "sparse", "tunable")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devshim.rules import BLOCKS, WORKS, Rule
+from devshim.rules import BLOCKS, CHANGES, WORKS, Rule
 
 # Operators that have a kernel only for CUDA, by what serves in their place. A test holds this to the dispatcher.
 CUDA_OPERATORS = {
@@ -48,6 +48,11 @@ EMULATED = [
         "write the kernel in PyTorch",
         names="torch.cuda.jiterator._create_jit_fn torch.cuda.jiterator._create_multi_output_jit_fn",
     ),
-    Rule(BLOCKS, _ONLY_CUDA, "leave out nccl's options", names="torch.distributed.ProcessGroupNCCL"),
+    Rule(
+        CHANGES,
+        "exists only in torch's builds for GPUs",
+        "leave out nccl's options",
+        names="torch.distributed.ProcessGroupNCCL",
+    ),
     Rule(WORKS, "has nothing to do here", names=".record_stream"),
 ]
