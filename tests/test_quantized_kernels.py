@@ -24,13 +24,16 @@ def built():
     return native.kernel()
 
 
+INTEGER_METHODS = Method.AVX2_INTEGERS, Method.AVX512_INTEGERS, Method.AVX512_PAIRED
+
+
 @pytest.fixture(params=["plain", *Method], ids=lambda method: getattr(method, "name", method))
 def kernel(request, monkeypatch):
     monkeypatch.setattr(tiled, "_CPU_TILE", 2**14)
     if request.param == "plain":
         monkeypatch.setattr(native, "kernel", lambda: None)
     elif request.param > request.getfixturevalue("built").method:
-        pytest.skip("this processor has no AVX2")
+        pytest.skip("this processor does not take that method")
     else:
         monkeypatch.setattr(native.kernel(), "method", request.param)
     return request.param
@@ -47,13 +50,23 @@ def one_thread_and_a_seed():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_shape_group_and_dtype_agrees_with_float64(kernel, name):
-    for weight, x in random_cases(name, 60 if kernel is Method.AVX2_INTEGERS else 15):
+    for weight, x in random_cases(name, 60 if kernel in INTEGER_METHODS else 15):
         out = weight(x)
         assert out.dtype == x.dtype and out.is_contiguous()
         assert relative_error(out, x.double() @ weight.matrix.T) < LIMITS[x.dtype], (weight.matrix.shape, x.shape)
         upstream = torch.randn_like(out)
         assert relative_error(weight(upstream, transposed=True), upstream.double() @ weight.matrix) < LIMITS[x.dtype]
         assert relative_error(product.dense(weight.weight, torch.float32), weight.matrix) < 1e-6
+
+
+@pytest.mark.parametrize("kernel", INTEGER_METHODS, indirect=True)
+@pytest.mark.parametrize("name", ["int4", "int8", "gptq4", "gptq8", "awq", "nf4"])
+def test_every_height_of_tile_with_sums_at_their_largest(kernel, name):
+    weight = sample(name, 200, 2304, 128)
+    for tokens in range(1, 24):
+        x = torch.randn(tokens, 2304)
+        x[0], x[-1] = -1, weight.matrix[tokens].sign()
+        assert relative_error(weight(x), x.double() @ weight.matrix.T) < 1e-4, tokens
 
 
 @pytest.mark.parametrize("name", ["int4", "int8", "gptq4", "desc_act4", "awq"])

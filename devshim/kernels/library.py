@@ -7,7 +7,7 @@ import enum
 import os
 import sys
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 PATH = os.path.join(os.path.dirname(__file__), "devshim_cpu" + (".dll" if sys.platform == "win32" else ".so"))
 WAY_OUT = "install a devshim wheel for this platform, or reinstall devshim with GCC or Clang on the PATH"
 
@@ -16,6 +16,9 @@ class Method(enum.IntEnum):
     PORTABLE = 0
     AVX2_FLOATS = 1
     AVX2_INTEGERS = 2
+    AVX512_INTEGERS = 3
+    # The same with fewer multiplications and more additions, which pays on AMD.
+    AVX512_PAIRED = 4
 
 
 class UnavailableError(Exception):
@@ -42,4 +45,6 @@ def describe() -> str:
         method = load().devshim_best_method()
     except UnavailableError as error:
         return f"plain torch, since {error}; {WAY_OUT}"
-    return "the native kernel in portable C" if method == Method.PORTABLE else "the native AVX2 kernel"
+    if method == Method.PORTABLE:
+        return "the native kernel in portable C"
+    return f"the native {'AVX-512' if method >= Method.AVX512_INTEGERS else 'AVX2'} kernel"

@@ -47,6 +47,13 @@ void store_span(const Rounded *x, Span span, float *totals, int64_t row_stride);
 enum Status multiply_rows(Rounded *x);
 enum Status multiply_columns(Rounded *x);
 enum Status multiply_panels(Rounded *x);
+enum Status multiply_rows_avx512(Rounded *x);
+enum Status multiply_columns_avx512(Rounded *x);
+void add_block_avx512(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts);
+void scale_rows(const Rounded *x, Span span, float *totals, int64_t row_stride);
+
+/* See avx512.h. With fewer tokens, its corrections cost more than it saves. */
+INLINE int is_paired(const Rounded *x) { return x->call->method == AVX512_PAIRED && x->tokens >= 4; }
 
 /* True where GPTQ's values must be picked one by one: with desc_act, or when they cross words. */
 INLINE int is_scattered(const Weight *w) { return w->groups.bytes || w->bits == 3; }

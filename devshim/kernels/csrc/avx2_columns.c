@@ -80,7 +80,9 @@ AVX2 INLINE void add_blocks(const Rounded *x, int bits, Span span, float *totals
         for (int64_t row = 0; row < x->rows; row++) {
             int64_t at = row + input / x->block * x->block_stride;
             int64_t entry = input / w->group_size * w->outputs + span.first;
-            if (bits == 4 && w->layout == AWQ) add_awq_block(x, x->values + at * x->block, input, span, parts);
+            if (bits == 4 && x->call->method >= AVX512_INTEGERS)
+                add_block_avx512(x, x->values + at * x->block, input, span, parts);
+            else if (bits == 4 && w->layout == AWQ) add_awq_block(x, x->values + at * x->block, input, span, parts);
             else add_gptq_block(x, bits, x->values + at * x->block, input, span, parts);
             __m256i sum = _mm256_set1_epi32((int)(sum_lanes(_mm256_cvtepi32_ps(x->offsets[at])) / -8));
             __m256 step = _mm256_set1_ps(x->steps[at]);

@@ -2,27 +2,15 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "avx2.h"
+#include "panels.h"
 
 /* Twelve sums, two weights, an input and a product fill the sixteen registers. */
-enum { MOST_ROWS_AT_ONCE = 6, VECTORS = STRIP / 8, TOTALS_BYTES = 32768, MOST_STRIPS_PER_TASK = 16 };
-
-/* Each 32-bit lane has one output's weights for a pair of inputs, less the zero point. */
-typedef struct {
-    __m256i weights[VECTORS / 2][LARGEST_BLOCK / 2][2];
-    __m256 scales[VECTORS];
-} Panel;
+enum { MOST_ROWS_AT_ONCE = 6, TOTALS_BYTES = 32768, MOST_STRIPS_PER_TASK = 16 };
 
 typedef struct {
     const Rounded *x;
     int64_t width;
 } Job;
-
-/* Memory that a later panel needs: `left` cache lines, in runs of `run` that start `stride` bytes apart. */
-typedef struct {
-    uintptr_t start;
-    int64_t stride, run, done, left;
-} Upcoming;
 
 AVX2 INLINE __m256i *panel_at(Panel *panel, int64_t pair, int vector) {
     return &panel->weights[vector / 2][pair][vector % 2];
@@ -150,31 +138,6 @@ AVX2 static void fill_panel(const Rounded *x, int64_t first, int64_t input, cons
     else fill_from_gptq(x, 8, first, input, panel);
 }
 
-/* This strip's share of the memory that the task reads next. */
-INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int64_t input) {
-    const Weight *w = x->w;
-    uintptr_t base = (uintptr_t)w->packed.data;
-    if (is_scattered(w)) return (Upcoming){0};
-    if (!is_input_major(w)) {
-        int64_t stride = w->inputs * w->bits / 8, run = divide_up(x->block * w->bits, 8 * 64);
-        int64_t offset = span.first * stride + (input + 2 * x->block) * w->bits / 8;
-        return (Upcoming){base + offset, stride, run, 0, run * STRIP};
-    }
-    int64_t inputs_per_line = w->layout == AWQ ? 1 : 32 / w->bits, bits_per_output = inputs_per_line * w->bits;
-    int64_t lines = divide_up(x->block / inputs_per_line, span.count / STRIP);
-    int64_t stride = w->outputs * bits_per_output / 8;
-    int64_t line = (input + x->block) / inputs_per_line + strip * lines;
-    int64_t run = divide_up(span.count * bits_per_output, 8 * 64);
-    return (Upcoming){base + line * stride + span.first * bits_per_output / 8, stride, run, 0, run * lines};
-}
-
-INLINE void fetch_one_line(Upcoming *next) {
-    if (next->left <= 0) return;
-    next->left--;
-    __builtin_prefetch((const void *)(next->start + 64 * next->done), 0, 2);
-    if (++next->done == next->run) next->done = 0, next->start += next->stride;
-}
-
 /* No sum overflows: 128 inputs of 2^15 times weights of 2^8 is 2^30. */
 AVX2 INLINE void multiply_tile(const Rounded *x, int rows, int block, int64_t at, const Panel *panel, float *totals,
                                Upcoming *upcoming) {
@@ -239,7 +202,8 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
             Upcoming next = upcoming_memory(x, span, strip, input);
             float *to = totals + strip * x->rows * STRIP;
             fill_panel(x, span.first + strip * STRIP, input, (MixedStrip *)copied + strip, panel);
-            if (x->block == 128) multiply_panel(x, 128, at, panel, to, next);
+            if (x->call->method >= AVX512_INTEGERS) multiply_panel_avx512(x, at, panel, to, next);
+            else if (x->block == 128) multiply_panel(x, 128, at, panel, to, next);
             else if (x->block == 64) multiply_panel(x, 64, at, panel, to, next);
             else multiply_panel(x, 32, at, panel, to, next);
         }
@@ -256,6 +220,7 @@ enum Status multiply_panels(Rounded *x) {
         if (w->layout == AWQ) most *= AWQ_WIDENING;
         strips = divide_up(w->outputs / STRIP, threads * divide_up(w->outputs / STRIP, threads * larger(most, 2)));
     }
+    if (is_paired(x)) prepare_panel_pairs(x);
     Job job = {x, strips * STRIP};
     int64_t copied_bytes = is_scattered(w) ? w->inputs * w->bits / 8 * STRIP : strips * (int64_t)sizeof(MixedStrip);
     int64_t scratch_bytes = (int64_t)sizeof(Panel) + x->rows * job.width * 4 + copied_bytes;

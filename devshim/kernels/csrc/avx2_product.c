@@ -9,9 +9,14 @@
 typedef enum Status Kernel(Rounded *x);
 
 /* Up to these, unpacking each weight where it is used costs less than writing it to a panel. */
-enum { MOST_ROW_TOKENS = 12, MOST_COLUMN_TOKENS = 2 };
+enum { MOST_ROW_TOKENS = 12, MOST_COLUMN_TOKENS = 2, MOST_AVX512_TOKENS = 16 };
 
-static Kernel *choose_kernel(const Weight *w, int64_t tokens, int64_t block) {
+static Kernel *choose_kernel(const Weight *w, const Call *call, int64_t block) {
+    int64_t tokens = call->tokens;
+    if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
+        if (!is_input_major(w) && block == LARGEST_BLOCK) return multiply_rows_avx512;
+        if (is_input_major(w) && w->bits == 4 && !is_scattered(w) && tokens > 1) return multiply_columns_avx512;
+    }
     if (is_input_major(w)) return tokens <= MOST_COLUMN_TOKENS && !is_scattered(w) ? multiply_columns : multiply_panels;
     return tokens <= MOST_ROW_TOKENS && block >= 64 ? multiply_rows : multiply_panels;
 }
@@ -54,9 +59,10 @@ static enum Status multiply_in_batches(Rounded *x, int64_t batch, Kernel *kernel
 enum Status multiply_integers(const Weight *w, const Call *call) {
     int64_t block = choose_block(w);
     if (w->layout == CODEBOOK || !block || w->outputs < STRIP || (is_input_major(w) && w->outputs % 8)) return DECLINED;
-    Kernel *kernel = choose_kernel(w, call->tokens, block);
+    Kernel *kernel = choose_kernel(w, call, block);
+    int lanes = kernel == multiply_rows_avx512 ? 32 : kernel == multiply_rows ? 16 : 2;
     int64_t batch = divide_up(call->tokens, divide_up(call->tokens, MOST_TOKENS_AT_ONCE));
-    Rounded x = {.w = w, .call = call, .block = block, .run = kernel == multiply_rows ? LONGEST_RUN : block};
+    Rounded x = {.w = w, .call = call, .block = block, .run = lanes > 2 ? LONGEST_RUN : block};
     /* Room for second rows. It is a multiple of 4 KiB, so that the rows in use spread over all the cache's sets. */
     x.block_stride = batch + divide_up(batch, 16) * 16;
     int64_t slots = w->inputs / block * x.block_stride;
@@ -75,7 +81,7 @@ enum Status multiply_integers(const Weight *w, const Call *call) {
     else if (w->layout == AWQ || is_scattered(w))
         for (int64_t input = 0; input < w->inputs; input++) order[input] = (int32_t)input;
     else
-        order_by_fields(w, kernel == multiply_rows ? 16 : 2, order);
+        order_by_fields(w, lanes, order);
     enum Status status = ordered ? multiply_in_batches(&x, batch, kernel) : DECLINED;
     free(memory);
     return status;

@@ -4,7 +4,6 @@
 #if HAS_AVX2_KERNELS
 #include "avx2.h"
 
-static const float LARGEST_VALUE = 32767.0f;
 /* Outside this range, a step or a total could leave float32's. */
 static const float SMALLEST_PEAK = 0x1p-80f, LARGEST_PEAK = 0x1p60f;
 
@@ -42,8 +41,9 @@ AVX2 static float measure_run(const float *values, int64_t count, int64_t block,
 
 /* Leaves the rounding errors in `values`. */
 AVX2 static void round_run(const Rounded *x, float *values, int64_t count, int64_t at, float peak) {
-    x->steps[at] = peak / LARGEST_VALUE;
-    __m256 step = _mm256_set1_ps(x->steps[at]), inverse = _mm256_set1_ps(peak ? LARGEST_VALUE / peak : 0);
+    float largest = is_paired(x) ? 32500.0f : 32767.0f; /* Paired products add a weight to each value. */
+    x->steps[at] = peak / largest;
+    __m256 step = _mm256_set1_ps(x->steps[at]), inverse = _mm256_set1_ps(peak ? largest / peak : 0);
     __m256i offset = _mm256_setzero_si256();
     int64_t block = x->block, stride = x->block_stride * block;
     for (int16_t *to = x->values + at * block; count > 0; count -= block, values += block, to += count ? stride : 0)

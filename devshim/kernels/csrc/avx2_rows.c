@@ -104,6 +104,15 @@ AVX2 INLINE void dot_span(const Rounded *x, int bits, int block, Span span, floa
         }
 }
 
+AVX2 void scale_rows(const Rounded *x, Span span, float *totals, int64_t row_stride) {
+    for (int64_t row = 0; row < x->rows; row++)
+        for (int64_t i = 0; i < span.count; i += 8) {
+            float *at = totals + row * row_stride + i;
+            __m256 scales = load_eight(x->w->scales.data, x->w->scale_type, span.first + i);
+            _mm256_storeu_ps(at, _mm256_mul_ps(_mm256_loadu_ps(at), scales));
+        }
+}
+
 AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
     const Rounded *x = context;
     const Weight *w = x->w;
@@ -113,12 +122,7 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
     else if (w->bits == 4) dot_span(x, 4, 64, span, totals);
     else if (x->block == 128) dot_span(x, 8, 128, span, totals);
     else dot_span(x, 8, 64, span, totals);
-    for (int64_t row = 0; row < x->rows; row++)
-        for (int64_t i = 0; i < span.count; i += 8) {
-            float *at = totals + row * OUTPUTS_PER_TASK + i;
-            __m256 scales = load_eight(w->scales.data, w->scale_type, span.first + i);
-            _mm256_storeu_ps(at, _mm256_mul_ps(_mm256_loadu_ps(at), scales));
-        }
+    scale_rows(x, span, totals, OUTPUTS_PER_TASK);
     store_span(x, span, totals, OUTPUTS_PER_TASK);
 }
 

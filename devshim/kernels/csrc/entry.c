@@ -71,9 +71,12 @@ static int detect_method(void) {
 #if HAS_AVX2_KERNELS
     unsigned a, b, c, d;
     int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return AVX2_INTEGERS;
-#endif
+    if (!(has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return PORTABLE;
+    if (!(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))) return AVX2_INTEGERS;
+    return __builtin_cpu_is("amd") ? AVX512_PAIRED : AVX512_INTEGERS;
+#else
     return PORTABLE;
+#endif
 }
 
 EXPORT int devshim_interface_version(void) { return INTERFACE_VERSION; }
@@ -101,7 +104,7 @@ EXPORT int devshim_multiply(const Weight *weight, const Call *call) {
     int64_t column_bytes = call->tokens * type_size(call->type);
     if (!holds(call->x, w.inputs * column_bytes) || !holds(call->out, w.outputs * column_bytes)) return BAD_SHAPE;
 #if HAS_AVX2_KERNELS
-    if (call->method == AVX2_INTEGERS && (status = multiply_integers(&w, call)) != DECLINED) return status;
+    if (call->method >= AVX2_INTEGERS && (status = multiply_integers(&w, call)) != DECLINED) return status;
 #endif
     return multiply_floats(&w, call);
 }

@@ -30,9 +30,18 @@ static float dot(int64_t method, const float *a, const float *b, int64_t count) 
     return total;
 }
 
+INLINE int takes_avx512(const Weight *w, const Call *call) {
+    return call->method >= AVX512_INTEGERS && w->layout == CODEBOOK && w->inputs % 128 == 0 && w->group_size % 64 == 0;
+}
+
 static void add_rows(const Product *job, int64_t first, int64_t count, Scratch *scratch) {
     const Weight *w = job->w;
 #if HAS_AVX2_KERNELS
+    if (takes_avx512(w, job->call)) {
+        for (int64_t row = 0; row < count; row++)
+            dot_codebook_avx512(w, first + row, job->x, job->call->tokens, &scratch->totals[0][row], MOST_TILE_COLUMNS);
+        return;
+    }
     int is_round = w->layout == CODEBOOK && (w->inputs | w->group_size) % 32 == 0;
     if (is_round && job->call->tokens == 1 && job->call->method != PORTABLE) {
         for (int64_t row = 0; row < count; row++) scratch->totals[0][row] = dot_codebook_avx2(w, first + row, job->x);
@@ -81,6 +90,9 @@ enum Status multiply_floats(const Weight *w, const Call *call) {
     if (!memory) return NO_MEMORY;
     float *x = memory + (16 - (uintptr_t)memory / sizeof(float) % 16);
     load_floats(call->x.data, call->type, 0, call->tokens * w->inputs, x);
+#if HAS_AVX2_KERNELS
+    if (takes_avx512(w, call)) order_for_codebook(x, call->tokens * w->inputs);
+#endif
     Product job = {w, call, x};
     int64_t tasks = divide_up(w->outputs, task_width(w));
     enum Status status = run_tasks(multiply_part, &job, tasks, call->threads, sizeof(Scratch));

@@ -14,10 +14,10 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* native.py repeats the enums and the two structures. INTERFACE_VERSION changes when they do. */
-enum { INTERFACE_VERSION = 1 };
+enum { INTERFACE_VERSION = 2 };
 enum Layout { ROWS_HIGH_FIRST, ROWS_LOW_FIRST, CODEBOOK, GPTQ, AWQ };
 enum Type { FLOAT32, FLOAT16, BFLOAT16 };
-enum Method { PORTABLE, AVX2_FLOATS, AVX2_INTEGERS };
+enum Method { PORTABLE, AVX2_FLOATS, AVX2_INTEGERS, AVX512_INTEGERS, AVX512_PAIRED };
 enum Status { DONE, DONE_IN_INTEGERS, DECLINED, BAD_SHAPE, BAD_GROUP, NO_MEMORY };
 
 typedef struct {
@@ -96,3 +96,7 @@ enum Status multiply_integers(const Weight *w, const Call *call);
 void expand_codebook_avx2(const Weight *w, int64_t first, int64_t count, float *to);
 float dot_codebook_avx2(const Weight *w, int64_t output, const float *x);
 float dot_avx2(const float *a, const float *b, int64_t count);
+
+/* avx512_floats.c */
+void order_for_codebook(float *x, int64_t count);
+void dot_codebook_avx512(const Weight *w, int64_t output, const float *x, int64_t tokens, float *totals, int64_t stride);

@@ -1,0 +1,47 @@
+/* Shared by the kernels that take a strip of outputs one block of inputs at a time. */
+#pragma once
+
+#include "avx2.h"
+
+enum { VECTORS = STRIP / 8 };
+
+/* Each 32-bit lane has one output's weights for a pair of inputs, less the zero point. */
+typedef struct {
+    __m256i weights[VECTORS / 2][LARGEST_BLOCK / 2][2];
+    __m256 scales[VECTORS];
+} Panel;
+
+/* Memory that a later block needs: `left` cache lines, in runs of `run` that start `stride` bytes apart. */
+typedef struct {
+    uintptr_t start;
+    int64_t stride, run, done, left;
+} Upcoming;
+
+/* This strip's share of the memory that the task reads next. */
+INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int64_t input) {
+    const Weight *w = x->w;
+    uintptr_t base = (uintptr_t)w->packed.data;
+    if (is_scattered(w)) return (Upcoming){0};
+    if (!is_input_major(w)) {
+        int64_t stride = w->inputs * w->bits / 8, run = divide_up(x->block * w->bits, 8 * 64);
+        int64_t offset = span.first * stride + (input + 2 * x->block) * w->bits / 8;
+        return (Upcoming){base + offset, stride, run, 0, run * STRIP};
+    }
+    int64_t inputs_per_line = w->layout == AWQ ? 1 : 32 / w->bits, bits_per_output = inputs_per_line * w->bits;
+    int64_t lines = divide_up(x->block / inputs_per_line, span.count / STRIP);
+    int64_t stride = w->outputs * bits_per_output / 8;
+    int64_t line = (input + x->block) / inputs_per_line + strip * lines;
+    int64_t run = divide_up(span.count * bits_per_output, 8 * 64);
+    return (Upcoming){base + line * stride + span.first * bits_per_output / 8, stride, run, 0, run * lines};
+}
+
+INLINE void fetch_one_line(Upcoming *next) {
+    if (next->left <= 0) return;
+    next->left--;
+    __builtin_prefetch((const void *)(next->start + 64 * next->done), 0, 2);
+    if (++next->done == next->run) next->done = 0, next->start += next->stride;
+}
+
+/* avx512_panels.c */
+void prepare_panel_pairs(Rounded *x);
+void multiply_panel_avx512(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next);
