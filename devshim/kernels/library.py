@@ -7,7 +7,7 @@ import enum
 import os
 import sys
 
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 1
 PATH = os.path.join(os.path.dirname(__file__), "devshim_cpu" + (".dll" if sys.platform == "win32" else ".so"))
 WAY_OUT = "install a devshim wheel for this platform, or reinstall devshim with GCC or Clang on the PATH"
 

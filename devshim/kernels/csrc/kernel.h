@@ -13,8 +13,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* native.py repeats the enums and the two structures. INTERFACE_VERSION changes when they do. */
-enum { INTERFACE_VERSION = 2 };
+/* native.py repeats the enums and the two structures. INTERFACE_VERSION changes when an old library cannot serve. */
+enum { INTERFACE_VERSION = 1 };
 enum Layout { ROWS_HIGH_FIRST, ROWS_LOW_FIRST, CODEBOOK, GPTQ, AWQ };
 enum Type { FLOAT32, FLOAT16, BFLOAT16 };
 enum Method { PORTABLE, AVX2_FLOATS, AVX2_INTEGERS, AVX512_INTEGERS, AVX512_PAIRED };
