@@ -7,7 +7,7 @@ import pytest
 from conftest import BACKEND, ROOT, cpu_backend
 
 CODE = ROOT / "tests" / "library_code"
-pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="it needs the test-libraries extra")
+pytestmark = pytest.mark.skipif(not find_spec("accelerate"), reason="it needs the libraries of the test extra")
 TINY_MODEL = "GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2))"
 
 

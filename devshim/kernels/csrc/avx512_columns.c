@@ -79,7 +79,8 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int par
         memcpy(&terms, x->offsets + at + r, sizeof terms);
         UNROLLED for (int p = 0; p < parts; p++) {
             __m512i excess = _mm512_mullo_epi32(block->zeros[first + p], _mm512_set1_epi32(terms.sum));
-            if (paired) excess = _mm512_add_epi32(excess, _mm512_add_epi32(own[p], _mm512_set1_epi32(terms.own_products)));
+            if (paired)
+                excess = _mm512_add_epi32(excess, _mm512_add_epi32(own[p], _mm512_set1_epi32(terms.own_products)));
             __m512 sum = _mm512_cvtepi32_ps(_mm512_sub_epi32(sums[r][p], excess));
             __m512 scale = _mm512_mul_ps(block->scales[first + p], _mm512_set1_ps(x->steps[at + r]));
             float *total = totals + r * row_stride + 16 * (first + p);
@@ -116,8 +117,9 @@ AVX512 INLINE void load_group(const Weight *w, int64_t entry, Block *block) {
         int64_t at = entry + 16 * p;
         prefetch(w->scales.data, (at + w->outputs) * type_size(w->scale_type));
         block->zeros[p] = join(load_zeros(w, 4, at), load_zeros(w, 4, at + 8));
-        block->scales[p] = _mm512_castsi512_ps(join(_mm256_castps_si256(load_eight(w->scales.data, w->scale_type, at)),
-                                                    _mm256_castps_si256(load_eight(w->scales.data, w->scale_type, at + 8))));
+        __m256 low = load_eight(w->scales.data, w->scale_type, at);
+        __m256 high = load_eight(w->scales.data, w->scale_type, at + 8);
+        block->scales[p] = _mm512_castsi512_ps(join(_mm256_castps_si256(low), _mm256_castps_si256(high)));
     }
 }
 

@@ -15,7 +15,8 @@ void order_for_codebook(float *x, int64_t count) {
     }
 }
 
-AVX512 INLINE void dot(const Weight *weight, int64_t output, const float *x, int tokens, float *totals, int64_t stride) {
+AVX512 INLINE void dot(const Weight *weight, int64_t output, const float *x, int tokens, float *totals,
+                       int64_t stride) {
     const Weight copy = *weight, *w = &copy;
     const __m512 table = _mm512_loadu_ps(w->table.data);
     const uint8_t *packed = w->packed.data + output * w->inputs / 2;

@@ -55,7 +55,8 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int blo
         UNROLLED for (int part = 0; part < PARTS; part++) {
             float *total = totals + row * STRIP + 16 * part;
             __m512 scale = _mm512_mul_ps(_mm512_loadu_ps(panel->scales + 2 * part), _mm512_set1_ps(x->steps[at + row]));
-            _mm512_storeu_ps(total, _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums[row][part]), scale, _mm512_loadu_ps(total)));
+            __m512 sum = _mm512_cvtepi32_ps(sums[row][part]);
+            _mm512_storeu_ps(total, _mm512_fmadd_ps(sum, scale, _mm512_loadu_ps(total)));
         }
     *upcoming = next;
 }
@@ -70,12 +71,14 @@ AVX512 INLINE void multiply_rows_of(const Rounded *x, int block, int64_t at, con
                 UNROLLED for (int part = 0; part < PARTS; part++)
                     own[part] = add_dot(own[part], load_wide(panel->weights[part][pair]),
                                         load_wide(panel->weights[part][pair + 1]));
-        UNROLLED for (int part = 0; part < PARTS; part++) own[part] = _mm512_sub_epi32(_mm512_setzero_si512(), own[part]);
+        UNROLLED for (int part = 0; part < PARTS; part++)
+            own[part] = _mm512_sub_epi32(_mm512_setzero_si512(), own[part]);
     }
     for (int64_t left = x->rows, rows; left > 0; left -= rows, at += rows, totals += rows * STRIP) {
         if (paired && left >= MOST_PAIRED_ROWS)
             multiply_tile(x, 1, rows = MOST_PAIRED_ROWS, block, at, panel, own, totals, &next);
-        else if (left >= MOST_PLAIN_ROWS) multiply_tile(x, 0, rows = MOST_PLAIN_ROWS, block, at, panel, own, totals, &next);
+        else if (left >= MOST_PLAIN_ROWS)
+            multiply_tile(x, 0, rows = MOST_PLAIN_ROWS, block, at, panel, own, totals, &next);
         else if (left >= 2) multiply_tile(x, 0, rows = 2, block, at, panel, own, totals, &next);
         else multiply_tile(x, 0, rows = 1, block, at, panel, own, totals, &next);
     }

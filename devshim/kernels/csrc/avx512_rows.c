@@ -6,7 +6,8 @@
 
 #include "avx512.h"
 
-enum { OUTPUTS_PER_TASK = 256, BLOCK = LARGEST_BLOCK, BAND = 16, MOST_ROWS = 8, MOST_OUTPUTS = 4, PREFETCH_BYTES = 512 };
+enum { OUTPUTS_PER_TASK = 256, BLOCK = LARGEST_BLOCK, BAND = 16, MOST_ROWS = 8, MOST_OUTPUTS = 4 };
+enum { PREFETCH_BYTES = 512 };
 
 typedef struct {
     const Rounded *x;
@@ -53,14 +54,16 @@ AVX512 INLINE void dot_run(const Job *job, int bits, int paired, int rows, int o
             UNROLLED for (int i = 2; i < 4; i++) {
                 int other = skewed(r, i, rows);
                 __m512i value = held(load_wide(first + other * BLOCK + 32 * i));
-                UNROLLED for (int o = 0; o < outputs; o++) parts[o][other] = add_dot(parts[o][other], fields[o][i], value);
+                UNROLLED for (int o = 0; o < outputs; o++)
+                    parts[o][other] = add_dot(parts[o][other], fields[o][i], value);
             }
         }
     }
     __asm__ volatile("" ::: "memory"); /* Or GCC keeps the terms below in registers throughout, and spills the sums. */
     UNROLLED for (int r = 0; r < rows; r++) {
         __m512i start = bits == 4 ? _mm512_zextsi256_si512(x->offsets[at + r]) : _mm512_setzero_si512();
-        if (paired) start = _mm512_sub_epi32(start, load_wide(job->own + 16 * (input / LONGEST_RUN * x->rows + row + r)));
+        if (paired)
+            start = _mm512_sub_epi32(start, load_wide(job->own + 16 * (input / LONGEST_RUN * x->rows + row + r)));
         UNROLLED for (int o = 0; o < outputs; o++) {
             __m512 part = _mm512_cvtepi32_ps(_mm512_add_epi32(_mm512_sub_epi32(parts[o][r], own[o]), start));
             sums[o][r] = _mm512_fmadd_ps(part, _mm512_set1_ps(x->steps[at + r]), sums[o][r]);

@@ -99,4 +99,5 @@ float dot_avx2(const float *a, const float *b, int64_t count);
 
 /* avx512_floats.c */
 void order_for_codebook(float *x, int64_t count);
-void dot_codebook_avx512(const Weight *w, int64_t output, const float *x, int64_t tokens, float *totals, int64_t stride);
+void dot_codebook_avx512(const Weight *w, int64_t output, const float *x, int64_t tokens, float *totals,
+                         int64_t stride);
