@@ -174,3 +174,30 @@ def test_a_wrong_input_gets_torchs_own_error_and_the_next_call_works(route):
         with pytest.raises(IndexError):
             ours(torch.tensor([wrong]))
     assert_close(ours(torch.tensor([3])), table.weight[3:] * 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_openvinos_sines_at_any_size_of_angle(dynamic):
+    pytest.importorskip("openvino")
+    routed = torch.compile(
+        lambda x: (x.sin(), x.cos() * 2), backend="devshim", dynamic=dynamic, options={"engines": "openvino"}
+    )
+    torch.manual_seed(0)
+    for size, special in ((1e-20, 0), (4, torch.nan), (29_000, 0), (4, 1e9), (1e7, torch.inf), (4, 0)):
+        x = (torch.rand(300, 200) * 2 - 1) * size
+        x[5, 5] = special
+        sine, cosine = routed(x)
+        torch.testing.assert_close(sine, x.double().sin().float(), rtol=1e-6, atol=0, equal_nan=True)
+        torch.testing.assert_close(cosine, x.double().cos().float() * 2, rtol=1e-6, atol=0, equal_nan=True)
+    assert devshim.routes()[-1].engine == "openvino"
+
+
+@pytest.mark.parametrize("engine", engines.FROM_ONNX)
+def test_large_results_outlive_the_next_call(engine):
+    def function(x):
+        y = x * 2
+        return y, y.sum(0), y > 0, y.long(), y.exp().t().contiguous()
+
+    routed, inputs = compiled(function, engine), [torch.randn(256, 256) for _ in range(3)]
+    assert_close([routed(x) for x in inputs], [function(x) for x in inputs], rtol=1e-4, atol=1e-4)
+    assert devshim.routes()[-1].engine == engine

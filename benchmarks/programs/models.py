@@ -1,6 +1,7 @@
 """Measures one model for router.py: `models.py MODEL first WAY`, or `models.py MODEL steady WAY...`."""
 
 import json
+import random
 import resource
 import sys
 import time
@@ -13,6 +14,8 @@ import torch._inductor.config
 from torch import nn
 
 import devshim
+
+ROUNDS = 25
 
 
 def load(name: str) -> tuple[Callable[[torch.Tensor], Any], torch.Tensor]:
@@ -72,7 +75,9 @@ def main(name: str, what: str, *ways: str) -> dict[str, Any]:
     if what == "first":
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         return {"seconds": seconds, "megabytes": megabytes, "cached": all(route.cached for route in devshim.routes())}
-    rounds = [{way: milliseconds(function, x) for way, function in functions.items()} for _ in range(9)]
+    # In a new order each round, since one engine's spinning threads and data slow the next.
+    orders = [random.Random(seed).sample(ways, len(ways)) for seed in range(ROUNDS)]
+    rounds = [{way: milliseconds(functions[way], x) for way in order} for order in orders]
     return {"milliseconds": {way: median(each[way] for each in rounds) for way in ways}, "engines": engines}
 
 
