@@ -42,7 +42,9 @@ def detect(machine: Machine, options: Options) -> Detection:
         message = "DirectML finds no GPU with a DirectX 12 driver"
         return _refusal(Problem("no-directml-adapter", ERROR, message, "explorer.exe ms-settings:windowsupdate"), gpus)
     if index >= len(names):
-        raise UsageError(f"DirectML has {len(names)} GPUs, so there is no device {index}; count from 0")
+        raise UsageError(
+            f"there is no device {index} among DirectML's {len(names)}; count from 0, or leave out --device"
+        )
     if names[index] not in [gpu.name for gpu in gpus]:
         gpus.append(Gpu(names[index], "other", "directml"))
     return Detection(
