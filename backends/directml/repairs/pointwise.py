@@ -176,6 +176,12 @@ REPAIRS = [
         wine_only=True,
     ),
     Repair(
+        "pow",
+        "torch takes it for rsqrt, which differs at minus infinity",
+        lambda c: floats(c) and not isinstance(c.exponent, Tensor) and c.exponent == -0.5,
+        lambda c: c.self.rsqrt(),
+    ),
+    Repair(
         "pow", "0, infinity and NaN give wrong values", lambda c: floats(c) and not _has_ordinary_exponent(c), _power
     ),
     Repair(

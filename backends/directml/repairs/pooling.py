@@ -73,6 +73,8 @@ def _neighbours(before: int, after: int, align_corners: bool, scale: float | Non
 def _bilinear(call: Call) -> Tensor:
     images: Tensor = call.self.float()
     for dim, after, scale in zip((2, 3), call.output_size, (call.scales_h, call.scales_w), strict=True):
+        if after == images.size(dim):
+            continue  # As in torch, where a NaN then does not reach its neighbour.
         low, high, along = _neighbours(images.size(dim), after, call.align_corners, scale)
         along = along[:, None] if dim == 2 else along
         images = torch.addcmul(_pick(images, dim, low) * (1 - along), _pick(images, dim, high), along)
