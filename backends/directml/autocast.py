@@ -18,9 +18,7 @@ _KEY = "AutocastPrivateUse1"
 
 
 def install(patcher: Patcher) -> None:
-    every_operator = torch.library.Library("_", "IMPL", _KEY)
-    patcher.on_undo(every_operator._destroy)
-    every_operator.m.fallback_fallthrough()  # type: ignore[union-attr]
+    device.fall_through(patcher, _KEY)
     cast_by_cuda = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     dispatcher.register(patcher, _KEY, {name: functools.partial(_in_float32, name) for name in cast_by_cuda})
 

@@ -6,6 +6,7 @@ import threading
 
 import torch
 
+from devshim.patcher import Patcher
 from devshim.state import state
 
 TYPE = "privateuseone"
@@ -29,6 +30,13 @@ def current() -> torch.device:
 
 def holds(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and tensor.device.type == TYPE
+
+
+def fall_through(patcher: Patcher, key: str) -> None:
+    """Let every operator that has no kernel for a dispatch key pass it by."""
+    every_operator = torch.library.Library("_", "IMPL", key)
+    patcher.on_undo(every_operator._destroy)
+    every_operator.m.fallback_fallthrough()  # type: ignore[union-attr]
 
 
 class _InsideKernel(threading.local):

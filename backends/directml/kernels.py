@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from devshim.import_watch import ImportWatch
+from devshim.notices import located
 from devshim.patcher import Patcher
 from devshim.runtime import dispatcher
 
 from . import fallback, repairs, transfer
 from .calls import NUMBERS, Call, Signature, signature
-from .device import KEY
+from .device import KEY, fall_through
 from .repairs.common import is_plain, is_pointwise, size_outs
 from .repairs.repair import MISSING, Repair
 
@@ -66,6 +67,8 @@ class Kernels:
         dispatcher.register(self._patcher, "BackendSelect", guards, with_keyset=True)
 
     def follow_libraries(self, watch: ImportWatch) -> None:
+        # On this device alone, torch refuses an operator that has no autograd kernel.
+        fall_through(self._patcher, "AutogradPrivateUse1")
         watch.after_import("torchvision", lambda module: self.cover_new_operators())
         native: Any = type(torch.ops).load_library
 
@@ -180,7 +183,10 @@ def _custom_kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if _has_kernel(name, "CompositeExplicitAutograd"):
         return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     if _has_kernel(name, "CPU"):
-        return fallback.on_host(Call.of(signature(operator), args, kwargs), MISSING)
+        call = Call.of(signature(operator), args, kwargs)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.inputs):
+            raise NotImplementedError(located(f"{name} has no gradient on DirectML; register one, or use no_grad()"))
+        return fallback.on_host(call, MISSING)
     return operator._op_dk(torch._C.DispatchKey.CUDA, *args, **kwargs)
 
 
