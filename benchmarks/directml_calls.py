@@ -1,5 +1,6 @@
 """What devshim adds to one operator call on DirectML, beside stock torch-directml in the same process."""
 
+import itertools
 import timeit
 
 import torch
@@ -26,17 +27,21 @@ def microseconds(x: torch.Tensor) -> dict[str, float]:
         x.cpu()  # The queue empties outside the timing.
         return seconds / 20 * 1e6
 
-    return {name: min(run(call) for _ in range(20)) for name, call in CALLS.items()}
+    return {name: min(run(call) for _ in range(10)) for name, call in CALLS.items()}
 
 
 def main() -> None:
     tensors = {"CPU": torch.ones(4, 4), "device": torch.ones(4, 4).to(torch_directml.device())}
-    stock = {where: microseconds(x) for where, x in tensors.items()}
-    devshim.patch()
-    for where, x in tensors.items():
-        for name, ours in microseconds(x).items():
-            before = stock[where][name]
-            print(f"{where:7}{name:16}{before:8.1f} us stock {ours:8.1f} us with devshim {ours / before:6.2f}x")
+    rounds = []
+    # They take turns, since a machine's speed drifts.
+    for _ in range(7):
+        stock = {where: microseconds(x) for where, x in tensors.items()}
+        devshim.patch(quiet=True)
+        rounds.append((stock, {where: microseconds(x) for where, x in tensors.items()}))
+        devshim.unpatch()
+    for where, name in itertools.product(tensors, CALLS):
+        before, ours = (min(times[where][name] for times in side) for side in zip(*rounds, strict=True))
+        print(f"{where:7}{name:16}{before:8.1f} us stock {ours:8.1f} us with devshim {ours / before:6.2f}x")
 
 
 if __name__ == "__main__":
