@@ -34,6 +34,16 @@ def _answer_checks(module: ModuleType, patcher: Patcher) -> None:
         patcher.set(module, name, _has_gpu)
 
 
+def _allow_bitsandbytes(import_utils: ModuleType, patcher: Patcher) -> None:
+    """Old versions count it as absent where torch has no GPU."""
+    if vars(import_utils).get("_bitsandbytes_available"):
+        native = import_utils.is_bitsandbytes_available
+
+        @patcher.replace(import_utils, "is_bitsandbytes_available")
+        def is_bitsandbytes_available(*args: Any, **kwargs: Any) -> bool:
+            return native(*args, **kwargs) or (import_utils.is_torch_available() and _has_gpu())
+
+
 def _adapt_models(modeling_utils: ModuleType, patcher: Patcher) -> None:
     from . import _flash_in_transformers
 
@@ -77,6 +87,7 @@ PATCH = Patch(
     after_import={
         "transformers": _explain_refusal_of_torch,
         **dict.fromkeys(_ASKING_FOR_A_GPU, _answer_checks),
+        "transformers.utils.import_utils": _allow_bitsandbytes,
         "transformers.modeling_utils": _adapt_models,
         "transformers.dynamic_module_utils": _adapt_import_check,
     },

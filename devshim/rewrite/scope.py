@@ -26,6 +26,7 @@ PLACING = tuple(
     transformers.cache_utils transformers.core_model_loading transformers.integrations.accelerate
     transformers.modeling_utils transformers.pipelines transformers.quantizers transformers.trainer
     transformers.trainer_pt_utils transformers.trainer_utils transformers.training_args
+    transformers.utils.quantization_config
     diffusers.hooks.group_offloading diffusers.loaders diffusers.models.model_loading_utils
     diffusers.models.modeling_utils diffusers.pipelines.pipeline_utils diffusers.quantizers.bitsandbytes
     diffusers.utils.torch_utils

@@ -47,6 +47,13 @@ def test_a_checkpoint_is_dispatched(on_device, tmp_path):
     assert_close(accelerate.cpu_offload(model, torch.device("cuda"))(x).cpu(), expected)
 
 
+def test_a_parameter_that_is_in_place_is_kept():
+    layer = nn.Linear(2, 2).cuda()
+    weight = layer.weight
+    accelerate.utils.set_module_tensor_to_device(layer, "weight", 0)
+    assert layer.weight is weight
+
+
 @pytest.mark.parametrize("where", [{}, {"device": "cuda"}, {"device": "cuda:1"}], ids=str)
 def test_sentence_transformers(on_device, where):
     library = pytest.importorskip("sentence_transformers")
