@@ -16,6 +16,7 @@ from pathlib import Path
 import devshim
 
 HERE = Path(__file__).parent
+CHATGLM_LIKE = HERE.parent / "tests/quantized_code/chatglm_like.py"
 # Inputs and outputs. The first four are ChatGLM's, and the rest are those that ChatGLM2 and 3 add.
 SHAPES = [(4096, 4096), (4096, 12288), (4096, 16384), (16384, 4096), (4096, 4608), (4096, 27392), (13696, 4096)]
 ROUNDS = {1: 25, 8: 8, 256: 2}
@@ -222,9 +223,7 @@ def report(times, bitsandbytes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--chatglm", default=HERE.parent / "tests/quantized_code/chatglm_like.py", help="the layer's file"
-    )
+    parser.add_argument("--chatglm", default=CHATGLM_LIKE, help="the layer's file")
     path = parser.parse_args().chatglm
     module = load_layers(path)
     import torch

@@ -1,0 +1,72 @@
+"""Where a quantized layer's time goes on one core, beside what memory and the multipliers allow. It needs gcc."""
+
+import subprocess
+import tempfile
+import time
+
+import quantized
+import torch
+
+from devshim.kernels import native
+
+SIZE = 4096
+LAYERS = quantized.ROTATION * 2 // SIZE**2 + 1
+
+
+class TimedLibrary:
+    def __init__(self, library):
+        self._library, self.seconds = library, 0.0
+
+    def devshim_multiply(self, *arguments):
+        start = time.thread_time()
+        status = self._library.devshim_multiply(*arguments)
+        self.seconds += time.thread_time() - start
+        return status
+
+
+def products_a_second():
+    with tempfile.TemporaryDirectory() as folder:
+        source = quantized.HERE / "programs/peak.c"
+        subprocess.run(["gcc", "-O2", "-march=native", source, "-o", f"{folder}/peak"], check=True)
+        return list(map(float, subprocess.check_output(f"{folder}/peak").split()))
+
+
+def best_pass(one_pass, x, rounds, library):
+    """Milliseconds a layer: in all, and in the native kernel."""
+    passes = []
+    for _ in range(rounds):
+        library.seconds, start = 0.0, time.thread_time()
+        one_pass(x)
+        passes.append((time.thread_time() - start, library.seconds))
+    return [seconds * 1e3 / LAYERS for seconds in min(passes)]
+
+
+@torch.no_grad()
+def main():
+    torch.set_num_threads(1)
+    module = quantized.load_layers(quantized.CHATGLM_LIKE)
+    library = native.kernel().library = TimedLibrary(native.kernel().library)
+    makers = {
+        "int4": lambda: quantized.chatglm_layer(module, 4, SIZE, SIZE),
+        "GPTQ": lambda: quantized.gptq_layer(SIZE, SIZE),
+        "AWQ": lambda: quantized.awq_layer(SIZE, SIZE),
+        "desc_act": lambda: quantized.gptq_layer(SIZE, SIZE, desc_act=True),
+        "NF4": lambda: quantized.nf4_layer(SIZE, SIZE, torch.float16),
+    }
+    layers = {name: [make() for _ in range(LAYERS)] for name, make in makers.items()}
+    reading, _ = quantized.in_turn([quantized.reader(layer.weight.view(torch.float32)) for layer in layers["int4"]])
+    peer, peaks, rows = quantized.onnxruntime_layers(SIZE, SIZE, LAYERS), products_a_second(), []
+    for tokens, rounds in quantized.ROUNDS.items():
+        x = torch.randn(tokens, SIZE).half()
+        row = [f"{best_pass(one_pass, x, rounds, library)[0]:.3g}" for one_pass in (peer, reading)]
+        row += [f"{tokens * SIZE**2 / peak * 1e3:.3g}" for peak in peaks]
+        for name, each in layers.items():
+            if tokens == 1 or name != "NF4":
+                total, kernel = best_pass(quantized.in_turn(each)[0], x, rounds, library)
+                row.append(f"{kernel:.3g} + {total - kernel:.2f}")
+        rows.append([str(tokens), *row])
+    head = ["Tokens", "MatMulNBits", "Reading", "Multiplying, 16 bits", "8 bits", *layers]
+    quantized.table(f"Milliseconds, {SIZE} to {SIZE}. devshim's are the kernel's + Python's.", head, rows)
+
+
+main()
