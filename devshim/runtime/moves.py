@@ -20,6 +20,7 @@ from devshim.runtime.placement import HOST, translated, watched_dtypes
 from devshim.state import state
 
 _Device, _Dtype = torch.device, torch.dtype
+_KEYWORDS = "device", "dtype", "non_blocking", "copy", "memory_format", "tensor"
 _DEVICE_TYPES = frozenset({str, int, torch.device})
 
 
@@ -53,19 +54,23 @@ def _install_tensor_moves(patcher: Patcher) -> None:
         self: Tensor,
         first: Any = None,
         second: Any = None,
+        third: Any = None,
+        fourth: Any = None,
         /,
-        *args: Any,
         device: Any = None,
         dtype: Any = None,
         non_blocking: Any = False,
-        **kwargs: Any,
+        copy: Any = None,
+        memory_format: Any = None,
+        tensor: Any = None,
     ) -> Tensor:
-        # Short cuts for the common forms, spelled out since passing *args on costs a quarter of a microsecond.
-        if second is not None and device is None and dtype is None and not args and not kwargs:
+        # Arguments and short cuts are spelled out, since *args and **kwargs cost a quarter of a microsecond.
+        is_plain = third is None and copy is None and memory_format is None and tensor is None and type(self) is Tensor
+        if is_plain and second is not None and device is None and dtype is None:
             cast = casts.get(second)
-            if cast is not None and type(self) is Tensor and translated.get(first) is not None and self.is_cpu:
+            if cast is not None and translated.get(first) is not None and self.is_cpu:
                 return cast(self)
-        if type(self) is Tensor and not (args or kwargs) and (first is None or device is None):
+        if is_plain and (first is None or device is None):
             asked = device if first is None else first
             kind = type(asked)
             if (kind is _Device or kind is str or kind is int) and (second is None or dtype is None):
@@ -84,12 +89,8 @@ def _install_tensor_moves(patcher: Patcher) -> None:
                 if (asked or dtype) in watched_dtypes:
                     placement.dtype(moved.dtype)
                 return moved
-        if second is not None or args:
-            args = (first, second, *args)
-        elif first is not None:
-            args = (first,)
-        named = {"device": device, "dtype": dtype, "non_blocking": non_blocking or None}
-        return move(self, args, {name: value for name, value in named.items() if value is not None} | kwargs)
+        named = device, dtype, non_blocking or None, copy, memory_format, tensor
+        return move(self, *_given([first, second, third, fourth], named))
 
     def move(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         asked = kwargs.get("device", args[0] if args else None)
@@ -133,6 +134,12 @@ def cuda_argument(device: Any) -> Any:
     if isinstance(device, str | _Device) and not placement.names_cuda(device):
         raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")
     return device
+
+
+def _given(args: list[Any], named: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    while args and args[-1] is None:
+        args.pop()
+    return tuple(args), {name: value for name, value in zip(_KEYWORDS, named, strict=True) if value is not None}
 
 
 def _is_being_placed(tensor: Tensor) -> bool:

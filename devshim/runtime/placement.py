@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -130,7 +130,7 @@ def keywords(given: Any) -> Any:
 
 def callee(function: Any) -> Any:
     """For `function(device=...)` where the source does not show whose function it is."""
-    if is_dynamo_compiling() or not _is_torchs(function):
+    if is_dynamo_compiling() or type(function) is FunctionType or not _is_torchs(function):
         return function
     return functools.partial(call_translated, function)
 

@@ -326,3 +326,13 @@ def test_a_to_of_ones_own_takes_an_index(on_device):
             return torch.ones(1).to(torch._C._nn._parse_to(*args, **kwargs)[0])
 
     assert on_device(Box().to(0), Box().to(device=0))
+
+
+def test_every_way_to_give_the_arguments_of_to(on_device):
+    x, like = torch.ones(2, 3, 4, 5).cuda(), torch.ones(1, dtype=torch.int32).cuda()
+    copies = x.to("cuda", None, False, True), x.to(x.dtype, False, True), x.to(x, False, True), x.to(copy=True)
+    assert on_device(*copies) and all(copy.data_ptr() != x.data_ptr() for copy in copies)
+    assert x.to(tensor=like).dtype == x.to(like, True).dtype == x.to(None, torch.int32, True).dtype == torch.int32
+    assert x.to() is x and x.to("cuda", None, False, False) is x and x.to(memory_format=torch.preserve_format) is x
+    with pytest.raises(TypeError, match="nonsense"):
+        x.to("cuda", nonsense=1)
