@@ -4,7 +4,7 @@
 #include "kernel.h"
 
 /* Above MOST_TOKENS, BLAS on expanded tiles is faster. */
-enum { MOST_TOKENS = 12, PIECE = 4096, ROWS_PER_TASK = 32, ROW_PIECE = 2048, LANES = 16 };
+enum { MOST_TOKENS = 12, PIECE = 4096, ROWS_PER_TASK = 128, ROW_PIECE = 2048, LANES = 16 };
 
 typedef struct {
     const Weight *w;
@@ -31,15 +31,15 @@ static float dot(int64_t method, const float *a, const float *b, int64_t count) 
 }
 
 INLINE int takes_avx512(const Weight *w, const Call *call) {
-    return call->method >= AVX512_INTEGERS && w->layout == CODEBOOK && w->inputs % 128 == 0 && w->group_size % 64 == 0;
+    int is_round = w->inputs % 128 == 0 && w->group_size % 64 == 0 && w->inputs / 16 <= PIECE;
+    return call->method >= AVX512_INTEGERS && w->layout == CODEBOOK && is_round;
 }
 
 static void add_rows(const Product *job, int64_t first, int64_t count, Scratch *scratch) {
     const Weight *w = job->w;
 #if HAS_AVX2_KERNELS
     if (takes_avx512(w, job->call)) {
-        for (int64_t row = 0; row < count; row++)
-            dot_codebook_avx512(w, first + row, job->x, job->call->tokens, &scratch->totals[0][row], MOST_TILE_COLUMNS);
+        dot_codebook_avx512(w, first, count, job->x, job->call->tokens, (float *)scratch->totals, scratch->piece);
         return;
     }
     int is_round = w->layout == CODEBOOK && (w->inputs | w->group_size) % 32 == 0;

@@ -99,5 +99,6 @@ float dot_avx2(const float *a, const float *b, int64_t count);
 
 /* avx512_floats.c */
 void order_for_codebook(float *x, int64_t count);
-void dot_codebook_avx512(const Weight *w, int64_t output, const float *x, int64_t tokens, float *totals,
-                         int64_t stride);
+/* Tokens are MOST_TILE_COLUMNS apart in `totals`. `scales` is room for a float for every 16 inputs. */
+void dot_codebook_avx512(const Weight *w, int64_t first, int64_t count, const float *x, int64_t tokens, float *totals,
+                         float *scales);
