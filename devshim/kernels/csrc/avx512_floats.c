@@ -36,7 +36,8 @@ AVX512 INLINE void dot(const Weight *w, const float *scales, int64_t first, int 
                 values[t] = _mm512_castsi512_ps(held(load_wide(x + t * inputs + input + 16 * i)));
             UNROLLED for (int o = 0; o < outputs; o++) {
                 __m512 weights = _mm512_permutexvar_ps(i ? _mm512_srli_epi32(codes[o], 4 * i) : codes[o], table);
-                UNROLLED for (int t = 0; t < tokens; t++) parts[o][t] = _mm512_fmadd_ps(weights, values[t], parts[o][t]);
+                UNROLLED for (int t = 0; t < tokens; t++)
+                    parts[o][t] = _mm512_fmadd_ps(weights, values[t], parts[o][t]);
             }
         }
         UNROLLED for (int o = 0; o < outputs; o++) {
@@ -64,8 +65,8 @@ AVX512 INLINE void list_scales(const Weight *weight, int64_t output, float *scal
     }
 }
 
-AVX512 INLINE void dot_tokens(const Weight *w, int64_t first, int outputs, int64_t apart, const float *x, int64_t tokens,
-                              float *totals, float *scales) {
+AVX512 INLINE void dot_tokens(const Weight *w, int64_t first, int outputs, int64_t apart, const float *x,
+                              int64_t tokens, float *totals, float *scales) {
     for (int o = 0; o < outputs; o++) list_scales(w, first + o * apart, scales + o * w->inputs / HALF);
     for (int64_t done; tokens > 0; tokens -= done, x += done * w->inputs, totals += done * MOST_TILE_COLUMNS) {
         if (tokens >= 2) dot(w, scales, first, outputs, apart, x, done = 2, totals);
@@ -73,8 +74,8 @@ AVX512 INLINE void dot_tokens(const Weight *w, int64_t first, int outputs, int64
     }
 }
 
-AVX512 void dot_codebook_avx512(const Weight *w, int64_t first, int64_t count, const float *x, int64_t tokens,
-                                float *totals, float *scales) {
+AVX512 void dot_codebook_avx512(const Weight *w, int64_t first, int64_t count, const float *x,
+                                int64_t tokens, float *totals, float *scales) {
     int64_t apart = count / STREAMS;
     for (int64_t i = 0; i < apart; i++) dot_tokens(w, first + i, STREAMS, apart, x, tokens, totals + i, scales);
     for (int64_t i = apart * STREAMS; i < count; i++) dot_tokens(w, first + i, 1, 0, x, tokens, totals + i, scales);

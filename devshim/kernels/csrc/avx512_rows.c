@@ -42,7 +42,7 @@ AVX512 INLINE void dot_run(const Job *job, int bits, int paired, int rows, int o
         UNROLLED for (int o = 0; o < outputs; o++) {
             UNROLLED for (int line = 0; line < bits / 4; line++)
                 if (rows == 1) prefetch(packed, o * stride + PREFETCH_BYTES + 64 * line);
-                else __builtin_prefetch((const void *)ahead, 0, 2), ahead += 64;
+                else __builtin_prefetch((const void *)ahead), ahead += 64;
             unpack(packed + o * stride, bits, fields[o]);
             if (paired) own[o] = add_dot(own[o], fields[o][0], fields[o][1]);
         }
