@@ -225,6 +225,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--chatglm", default=CHATGLM_LIKE, help="the layer's file")
     path = parser.parse_args().chatglm
+    importlib.import_module("bitsandbytes")  # Before devshim, so that it has its own fastest path to be timed on.
     module = load_layers(path)
     import torch
 

@@ -34,6 +34,8 @@ PATCH = Patch(
         "torch": _adapt_earlier_imports,
         "cpm_kernels.kernels.base": _later("cpm_kernels", "adapt_installed"),
         "bitsandbytes": _later("bitsandbytes", "adapt"),
+        "bitsandbytes.functional": _later("bitsandbytes", "keep_the_layout"),
+        "bitsandbytes.nn.modules": _later("bitsandbytes", "keep_the_layout"),
         "auto_gptq.nn_modules.qlinear.qlinear_cuda": _later("gptq", "adapt_layer"),
         "auto_gptq.nn_modules.qlinear.qlinear_cuda_old": _later("gptq", "adapt_layer"),
         "optimum.gptq.quantizer": _later("gptq", "adapt_optimum"),

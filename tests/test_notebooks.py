@@ -304,7 +304,7 @@ def test_output_is_streamed_and_ctrl_c_stops_the_run(project, waits):
         (b"\n<!DOCTYPE html>", "download the raw file"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (notebook("1", kernelspec={"name": "ir", "language": "R"}), "a notebook in R"),
-        (notebook("1"), "devshim[notebook]"),
+        (notebook("1"), "pip install ipython"),
     ],
 )
 def test_what_cannot_run_gets_one_line(tmp_path, capsys, monkeypatch, content, words):

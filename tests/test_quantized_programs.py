@@ -82,7 +82,7 @@ def test_odd_sizes_under_address_sanitizer(project):
         for name in FORMATS:
             for weight, x in random_cases(name, 24):
                 weight = weight._replace(arguments=[a.clone() if torch.is_tensor(a) else a for a in weight.arguments])
-                for checked.method in {0, best}:
+                for checked.method in {0, min(best, library.Method.AVX2_INTEGERS), best}:
                     assert relative_error(weight(x), x.double() @ weight.matrix.T) < 6e-3
     """
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}

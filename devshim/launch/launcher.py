@@ -63,7 +63,7 @@ def _check_notebook(name: str) -> None:
 
     read_cells(name)
     if find_spec("IPython") is None:
-        raise UsageError('running a notebook needs IPython; run: pip install "devshim[notebook]"')
+        raise UsageError("running a notebook needs IPython; run: pip install ipython")
 
 
 def _find_command(name: str) -> str | None:

@@ -30,6 +30,12 @@ _PLAIN_IN_LIBRARY = (
 )
 
 
+def keep_the_layout(module: ModuleType, patcher: Patcher) -> None:
+    """On some CPUs, inference would repack each weight in place. That rounds its scales, and ends its gradients."""
+    if hasattr(module, "has_avx512bf16"):
+        patcher.set(module, "has_avx512bf16", lambda: False)
+
+
 def adapt(bnb: ModuleType, patcher: Patcher) -> None:
     target = state.target
     if _operator("dequantize_4bit") is None:

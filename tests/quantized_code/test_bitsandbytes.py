@@ -24,6 +24,17 @@ def results(request):
     patcher.undo()
 
 
+@pytest.mark.parametrize("outputs", [64, 72])
+def test_inference_leaves_the_weight_fit_for_training(outputs):
+    bnb = bitsandbytes_cases.bnb
+    layer = bnb.nn.Linear4bit(128, outputs, bias=False, compute_dtype=torch.float32, quant_type="nf4").cuda()
+    before, x = layer.weight.data.clone(), torch.randn(3, 128, device="cuda")
+    dense = bnb.functional.dequantize_4bit(before, layer.weight.quant_state)
+    assert error(layer.eval()(x).cpu(), (x @ dense.T).cpu()) < 1e-5
+    layer.train()(x.requires_grad_()).sum().backward()
+    assert error(x.grad[0].cpu(), dense.sum(0).cpu()) < 1e-5 and torch.equal(layer.weight.data, before)
+
+
 @pytest.mark.parametrize("name", bitsandbytes_cases.CASES)
 def test_it_gives_what_the_library_gives(results, name):
     found, limit = bitsandbytes_cases.run(name, "cuda"), bitsandbytes_cases.CASES[name][1]
