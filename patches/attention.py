@@ -15,7 +15,7 @@ def _adapt(torch: ModuleType, patcher: Patcher) -> None:
     key = torch._C._dispatch_key_for_device(state.target.device.type)
     if key == "CPU":
         _chunk_once_flash_is_off(torch, patcher)
-    else:
+    elif key != "Meta":  # It takes no memory, and torch allows it no kernel here.
         _chunk(patcher, key)
     if state.target.emulates_cuda:
         _keep_math_allowed(torch, patcher)
