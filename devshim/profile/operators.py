@@ -23,8 +23,7 @@ from devshim.patcher import Patcher
 from devshim.profile import tallies
 from devshim.profile.tallies import thread
 from devshim.runtime import dispatcher
-from devshim.runtime.dispatcher import Kernel
-from devshim.runtime.install import kernels_in_front
+from devshim.runtime.dispatcher import Kernel, kernels_in_front
 from devshim.state import state
 
 _KEY = "BackendSelect"

@@ -12,6 +12,8 @@ import torch
 from devshim.patcher import Patcher
 
 Kernel = Callable[..., Any]
+# The backend's kernels on BackendSelect, by operator. torch cannot give them back, and a profile may start later.
+kernels_in_front: dict[str, Kernel] = {}
 
 
 def operator(name: str) -> Any:
@@ -33,6 +35,8 @@ def register(patcher: Patcher, key: str, kernels: Mapping[str, Kernel], with_key
                 libraries[namespace] = torch.library.Library(namespace or "aten", "IMPL")
                 patcher.on_undo(libraries[namespace]._destroy)
             libraries[namespace].impl(name, kernel, key, with_keyset=with_keyset)
+    if key == "BackendSelect" and with_keyset:
+        kernels_in_front.update(kernels)
 
 
 def intercept(patcher: Patcher, kernels: Mapping[str, Kernel]) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
 
 from devshim import runtime
@@ -11,12 +9,9 @@ from devshim.patcher import Patcher
 from devshim.runtime import answering, dispatcher, factories, moves, placement, views
 from devshim.state import state
 
-# The backend's kernels on BackendSelect, by operator. torch cannot give them back, and a profile may start later.
-kernels_in_front: dict[str, dispatcher.Kernel] = {}
-
 
 def install(patcher: Patcher) -> None:
-    _note_kernels_in_front(patcher)
+    patcher.on_undo(dispatcher.kernels_in_front.clear)
     target = state.target
     state.real_type = target.device.type
     placement.watched_dtypes.update(target.watched_dtypes)
@@ -45,17 +40,6 @@ def install(patcher: Patcher) -> None:
         for name in names.split():
             patcher.set(runtime, name, getattr(module, name))
     target.install(patcher)
-
-
-def _note_kernels_in_front(patcher: Patcher) -> None:
-    native = dispatcher.register
-    patcher.on_undo(kernels_in_front.clear)
-
-    @patcher.replace(dispatcher, "register")
-    def register(owner: Patcher, key: str, kernels: Mapping[str, dispatcher.Kernel], with_keyset: bool = False) -> None:
-        native(owner, key, kernels, with_keyset)
-        if key == "BackendSelect" and with_keyset:
-            kernels_in_front.update(kernels)
 
 
 def _hide_unused_gpus(patcher: Patcher) -> None:
