@@ -15,48 +15,77 @@
 /* Outputs are computed in strips. Inputs are stored in blocks, and a run of them is rounded with one step. */
 enum { STRIP = 64, LARGEST_BLOCK = 128, LONGEST_RUN = 1024, MOST_TOKENS_AT_ONCE = 256 };
 
-/* A line of AWQ has an eighth of the bytes of one of GPTQ, so its tasks are wider, to use more of each page. */
-enum { AWQ_WIDENING = 4 };
+/* What is known of one run of one row. `own_products` is explained in avx512.h. */
+typedef struct {
+    float step;
+    int32_t sum, own_products;
+} Terms;
 
 /* Some tokens as integers. A token with large outliers has a second row, for what rounding left over. */
 typedef struct {
     const Weight *w;
     const Call *call;
+    const struct Kernel *kernel;
     int64_t first_token, tokens, rows, block, run;
-    /* The input at each place of a row. The order is the one in which the kernel unpacks weights. */
-    const int32_t *order;
-    /* Block b of row r is number b * block_stride + r below. A run's step and offset are at its first block. */
+    /* With desc_act, the inputs sorted by group. Rows are then in this order. */
+    const int32_t *by_group;
+    /* Which of a block's inputs is at each of its places. */
+    uint8_t order[LARGEST_BLOCK];
+    /* Block b of row r is number b * block_stride + r in these two. A run's terms are at its first block. */
     int64_t block_stride;
     int16_t *values;
-    float *steps;
-    /* What a weight of -8 throughout would give in each 32-bit lane. It takes the zero point out of unsigned
-       products. */
-    __m256i *offsets;
+    Terms *terms;
+    /* For kernels of long runs: 16 lanes that a sum starts from, at number run * rows + r. */
+    int32_t (*starts)[16];
     /* For each token its second row, or 0. */
     int32_t second_row[MOST_TOKENS_AT_ONCE];
-    int out_of_range;
 } Rounded;
+
+typedef struct Kernel {
+    enum Status (*multiply)(const Rounded *x);
+    /* The order in which it unpacks the weights of a block. */
+    int (*input_at)(const Weight *w, int place);
+    /* Optional. It adds what the kernel needs to know of a row that has been rounded. */
+    void (*prepare)(const Rounded *x, int64_t row);
+    int has_long_runs;
+} Kernel;
+
+extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, PANELS;
+extern const Kernel AVX512_ROWS, AVX512_STREAMS, AVX512_CODEBOOK, AVX512_COLUMNS;
 
 /* A task's outputs. A last strip that would be short starts early instead, and skips what is another task's. */
 typedef struct {
     int64_t first, count, skipped;
 } Span;
 
-enum Status round_tokens(Rounded *x);
+/* avx2_rounding.c */
+enum Status round_and_multiply(Rounded *x);
 void store_span(const Rounded *x, Span span, float *totals, int64_t row_stride);
-enum Status multiply_rows(Rounded *x);
-enum Status multiply_columns(Rounded *x);
-enum Status multiply_panels(Rounded *x);
-enum Status multiply_rows_avx512(Rounded *x);
-enum Status multiply_columns_avx512(Rounded *x);
-void add_block_avx512(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts);
+
+/* avx2_rows.c */
 void scale_rows(const Rounded *x, Span span, float *totals, int64_t row_stride);
+
+/* For a kernel that takes field 0 of `lanes` 16-bit lanes, then field 1 of the same lanes, and so on. */
+INLINE int input_by_fields(const Weight *w, int lanes, int place) {
+    int fields = 16 / (int)w->bits, within = place % (fields * lanes);
+    int is_high_first = w->bits == 4 && (w->layout == ROWS_HIGH_FIRST || w->layout == CODEBOOK);
+    return place - within + within % lanes * fields + (within / lanes ^ is_high_first);
+}
+
+INLINE int32_t *start_of_run(const Rounded *x, int64_t input, int64_t row) {
+    return x->starts[input / LONGEST_RUN * x->rows + row];
+}
 
 /* See avx512.h. With fewer tokens, its corrections cost more than it saves. */
 INLINE int is_paired(const Rounded *x) { return x->call->method == AVX512_PAIRED && x->tokens >= 4; }
 
 /* True where GPTQ's values must be picked one by one: with desc_act, or when they cross words. */
 INLINE int is_scattered(const Weight *w) { return w->groups.bytes || w->bits == 3; }
+
+/* The order of the kernels that multiply pairs of inputs with many outputs. */
+static inline int input_in_pairs(const Weight *w, int place) {
+    return w->layout == AWQ || is_scattered(w) ? place : input_by_fields(w, 2, place);
+}
 
 INLINE int64_t count_spans(int64_t outputs, int64_t width) {
     return divide_up(outputs / STRIP * STRIP, width) + (outputs % STRIP != 0);
@@ -70,6 +99,11 @@ INLINE Span span_at(int64_t outputs, int64_t width, int64_t index) {
 
 /* A prefetch cannot fault, so it may point past the end of a buffer. */
 INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }
+
+/* Into the L2 cache. Streams that lie a power of two apart would evict each other from L1. */
+INLINE void prefetch_far(const void *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
+}
 
 AVX2 INLINE __m256i load(const void *at) { return _mm256_loadu_si256(at); }
 AVX2 INLINE void store(void *at, __m256i value) { _mm256_storeu_si256(at, value); }
@@ -108,6 +142,12 @@ AVX2 INLINE float sum_lanes(__m256 lanes) {
     __m128 half = _mm_add_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps(lanes, 1));
     half = _mm_add_ps(half, _mm_movehl_ps(half, half));
     return _mm_cvtss_f32(_mm_add_ss(half, _mm_movehdup_ps(half)));
+}
+
+AVX2 INLINE int32_t sum_words(__m256i lanes) {
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
+    half = _mm_add_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
 }
 
 AVX2 INLINE __m256 load_eight(const uint8_t *from, int64_t type, int64_t first) {

@@ -7,6 +7,9 @@
 /* Twelve sums, two weights, an input and a product fill the sixteen registers. */
 enum { MOST_ROWS_AT_ONCE = 6, TOTALS_BYTES = 32768, MOST_STRIPS_PER_TASK = 16 };
 
+/* A line of AWQ has an eighth of the bytes of one of GPTQ, so its tasks are wider, to use more of each page. */
+enum { AWQ_WIDENING = 4 };
+
 typedef struct {
     const Rounded *x;
     int64_t width;
@@ -77,7 +80,9 @@ AVX2 INLINE void fill_from_scattered(const Rounded *x, int bits, int64_t first, 
     __m256i zeros[VECTORS], mask = _mm256_set1_epi16((short)((1 << bits) - 1));
     load_group(x->w, bits, first, input, panel, zeros);
     for (int64_t pair = 0; pair < x->block / 2; pair++) {
-        uint32_t front = (uint32_t)x->order[input + 2 * pair], back = (uint32_t)x->order[input + 2 * pair + 1];
+        int64_t place = input + 2 * pair;
+        uint32_t front = (uint32_t)(x->by_group ? x->by_group[place] : place);
+        uint32_t back = (uint32_t)(x->by_group ? x->by_group[place + 1] : place + 1);
         UNROLLED for (int vector = 0; vector < VECTORS; vector++) {
             __m256i high = _mm256_slli_epi32(pick(strip, bits, back, vector), 16);
             __m256i both = _mm256_blend_epi16(pick(strip, bits, front, vector), high, 0xaa);
@@ -159,7 +164,7 @@ AVX2 INLINE void multiply_tile(const Rounded *x, int rows, int block, int64_t at
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int half = 0; half < 2; half++) {
                 float *total = totals + row * STRIP + 16 * part + 8 * half;
-                __m256 scale = _mm256_mul_ps(panel->scales[2 * part + half], _mm256_set1_ps(x->steps[at + row]));
+                __m256 scale = _mm256_mul_ps(panel->scales[2 * part + half], _mm256_set1_ps(x->terms[at + row].step));
                 __m256 sum = _mm256_cvtepi32_ps(sums[row][half]);
                 _mm256_storeu_ps(total, _mm256_fmadd_ps(sum, scale, _mm256_loadu_ps(total)));
             }
@@ -212,7 +217,7 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
         store_span(x, (Span){span.first + strip * STRIP, STRIP, span.skipped}, totals + strip * x->rows * STRIP, STRIP);
 }
 
-enum Status multiply_panels(Rounded *x) {
+static enum Status multiply(const Rounded *x) {
     const Weight *w = x->w;
     int64_t strips = 1, threads = x->call->threads;
     if (is_input_major(w) && !is_scattered(w)) { /* One strip of a line is too short a run of memory. */
@@ -220,10 +225,15 @@ enum Status multiply_panels(Rounded *x) {
         if (w->layout == AWQ) most *= AWQ_WIDENING;
         strips = divide_up(w->outputs / STRIP, threads * divide_up(w->outputs / STRIP, threads * larger(most, 2)));
     }
-    if (is_paired(x)) prepare_panel_pairs(x);
     Job job = {x, strips * STRIP};
     int64_t copied_bytes = is_scattered(w) ? w->inputs * w->bits / 8 * STRIP : strips * (int64_t)sizeof(MixedStrip);
     int64_t scratch_bytes = (int64_t)sizeof(Panel) + x->rows * job.width * 4 + copied_bytes;
     return run_tasks(multiply_span, &job, count_spans(w->outputs, job.width), threads, scratch_bytes);
 }
+
+static void prepare(const Rounded *x, int64_t row) {
+    if (is_paired(x)) prepare_panel_pairs(x, row);
+}
+
+const Kernel PANELS = {multiply, input_in_pairs, prepare, .has_long_runs = 0};
 #endif

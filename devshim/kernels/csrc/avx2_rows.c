@@ -8,7 +8,7 @@ enum { OUTPUTS_PER_TASK = 256, STREAMS = 4, PREFETCH_BYTES = 512 };
 /* With several tokens, BAND outputs use a run of MOST_ROWS rows while that is in the L1 cache. */
 enum { BAND = 32, MOST_ROWS = 8 };
 
-/* Masks cost less than sign extension, so 4-bit values are made unsigned. The offsets take that back. */
+/* Masks cost less than sign extension, so 4-bit values are made unsigned. The runs' starts take that back. */
 AVX2 INLINE __m256i weight_field(__m256i lanes, int bits, int index) {
     if (bits == 8) return signed_field(lanes, 8, index);
     return unsigned_field(_mm256_xor_si256(lanes, _mm256_set1_epi8((char)0x88)), 4, index);
@@ -23,8 +23,14 @@ AVX2 INLINE void add_products_at(__m256i *sum, __m256i weights, const int16_t *v
                      : [weights] "x"(weights), [values] "m"(*(const __m256i *)values));
 }
 
-AVX2 INLINE __m256i first_part(const Rounded *x, int bits, int64_t at) {
-    return bits == 4 ? x->offsets[at] : _mm256_setzero_si256();
+/* What a weight of -8 throughout would give in each lane. */
+AVX2 static void find_starts(const Rounded *x, int64_t row) {
+    __m256i weight = _mm256_set1_epi16(x->w->bits == 4 ? -8 : 0);
+    for (int64_t input = 0, at = row; input < x->w->inputs; input += x->block, at += x->block_stride) {
+        __m256i start = input % LONGEST_RUN ? load(start_of_run(x, input, row)) : _mm256_setzero_si256();
+        for (int64_t i = 0; i < x->block; i += 16) start = add_products(start, weight, load(x->values + at * x->block + i));
+        store(start_of_run(x, input, row), start);
+    }
 }
 
 /* One token, and outputs that lie `apart` from each other, so that each is a long stream for the prefetcher. */
@@ -33,9 +39,9 @@ AVX2 INLINE void dot_streams(const Rounded *x, int bits, int block, int64_t firs
     const uint8_t *packed = x->w->packed.data + first * inputs * bits / 8;
     __m256 sums[STREAMS] = {0};
     for (int64_t input = 0, at = 0; input < inputs; input += LONGEST_RUN) {
-        __m256 step = _mm256_set1_ps(x->steps[at]);
+        __m256 step = _mm256_set1_ps(x->terms[at].step);
         __m256i parts[STREAMS];
-        UNROLLED for (int s = 0; s < STREAMS; s++) parts[s] = first_part(x, bits, at);
+        UNROLLED for (int s = 0; s < STREAMS; s++) parts[s] = load(start_of_run(x, input, 0));
         for (int64_t left = smaller(LONGEST_RUN, inputs - input); left > 0; left -= block, at += block_stride) {
             const int16_t *values = x->values + at * block;
             UNROLLED for (int piece = 0; piece < block * bits / 256; piece++, packed += 32, values += 256 / bits)
@@ -53,10 +59,11 @@ AVX2 INLINE void dot_streams(const Rounded *x, int bits, int block, int64_t firs
 }
 
 /* Adds the products of one run of one output to `sums`. No lane overflows: it sums 128 products below 2^22. */
-AVX2 INLINE void dot_run(const Rounded *x, int bits, int block, int rows, int64_t at, int64_t count,
+AVX2 INLINE void dot_run(const Rounded *x, int bits, int block, int rows, int64_t row, int64_t input,
                          const uint8_t *packed, uintptr_t ahead, __m256 *sums) {
+    int64_t at = input / block * x->block_stride + row, count = smaller(LONGEST_RUN, x->w->inputs - input);
     __m256i parts[MOST_ROWS];
-    UNROLLED for (int r = 0; r < rows; r++) parts[r] = first_part(x, bits, at + r);
+    UNROLLED for (int r = 0; r < rows; r++) parts[r] = load(start_of_run(x, input, row) + 16 * r);
     for (int64_t place = at; count > 0; count -= block, place += x->block_stride) {
         const int16_t *values = x->values + place * block;
         UNROLLED for (int piece = 0; piece < block * bits / 256; piece++, packed += 32, ahead += 32) {
@@ -69,7 +76,7 @@ AVX2 INLINE void dot_run(const Rounded *x, int bits, int block, int rows, int64_
         }
     }
     UNROLLED for (int r = 0; r < rows; r++)
-        sums[r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(parts[r]), _mm256_set1_ps(x->steps[at + r]), sums[r]);
+        sums[r] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(parts[r]), _mm256_set1_ps(x->terms[at + r].step), sums[r]);
 }
 
 AVX2 INLINE void dot_band(const Rounded *x, int bits, int block, int rows, int64_t row, int64_t first, float *totals) {
@@ -78,9 +85,9 @@ AVX2 INLINE void dot_band(const Rounded *x, int bits, int block, int rows, int64
     uintptr_t ahead = (uintptr_t)band + BAND * stride; /* The next band, read in the order of storage. */
     __m256 sums[BAND][MOST_ROWS] = {0};
     for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
-        int64_t at = input / block * x->block_stride + row, count = smaller(LONGEST_RUN, inputs - input);
+        int64_t count = smaller(LONGEST_RUN, inputs - input);
         for (int output = 0; output < BAND; output++, ahead += count * bits / 8)
-            dot_run(x, bits, block, rows, at, count, band + output * stride + input * bits / 8, ahead, sums[output]);
+            dot_run(x, bits, block, rows, row, input, band + output * stride + input * bits / 8, ahead, sums[output]);
     }
     for (int r = 0; r < rows; r++)
         for (int output = 0; output < BAND; output++)
@@ -126,8 +133,12 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
     store_span(x, span, totals, OUTPUTS_PER_TASK);
 }
 
-enum Status multiply_rows(Rounded *x) {
+static enum Status multiply(const Rounded *x) {
     int64_t tasks = count_spans(x->w->outputs, OUTPUTS_PER_TASK);
-    return run_tasks(multiply_span, x, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
+    return run_tasks(multiply_span, (void *)x, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
 }
+
+static int input_at(const Weight *w, int place) { return input_by_fields(w, 16, place); }
+
+const Kernel AVX2_ROWS = {multiply, input_at, find_starts, .has_long_runs = 1};
 #endif

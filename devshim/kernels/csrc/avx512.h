@@ -39,6 +39,18 @@ AVX512 INLINE __m512i nibble(__m512i lanes, int index) {
     return index == 3 ? shifted : _mm512_and_si512(shifted, _mm512_set1_epi16(15));
 }
 
+/* One instruction each: field 1 is 16 times too large, and field 2 has field 3 above it. Where each field has a sum of
+   its own, refine_sums mends that at the end. 128 products of bytes cannot overflow. */
+AVX512 INLINE __m512i rough_nibble(__m512i lanes, int index) {
+    if (index < 2) return _mm512_and_si512(lanes, _mm512_set1_epi16((short)(15 << 4 * index)));
+    return _mm512_srli_epi16(lanes, 4 * index);
+}
+
+AVX512 INLINE void refine_sums(__m512i *sums) {
+    sums[1] = _mm512_srai_epi32(sums[1], 4);
+    sums[2] = _mm512_sub_epi32(sums[2], _mm512_slli_epi32(sums[3], 4));
+}
+
 AVX512 INLINE __m512i join(__m256i low, __m256i high) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
@@ -62,10 +74,34 @@ AVX512 INLINE void order_awq_columns(const __m512i *fields, __m512i *words) {
     }
 }
 
-/* The xy of a block in which the first `paired` of every `period` values are paired, two with the next two. */
-INLINE int32_t own_products(const int16_t *values, int64_t block, int period, int paired) {
-    uint32_t total = 0;
-    for (const int16_t *at = values; at < values + block; at += period)
-        for (int i = 0; i < paired; i += 4) total += (uint32_t)(at[i] * at[i + 2]) + (uint32_t)(at[i + 1] * at[i + 3]);
-    return (int32_t)total;
+/* The xy of each block of a row. Of every `period` pairs of values, the first `paired` go two by two. */
+AVX512 INLINE void find_own_products(const Rounded *x, int64_t row, int period, int paired) {
+    __mmask16 fronts = 0;
+    for (int lane = 0; lane < 16; lane += 2) fronts |= (lane % period < paired) << lane;
+    for (int64_t input = 0, at = row; input < x->w->inputs; input += x->block, at += x->block_stride) {
+        __m512i total = _mm512_setzero_si512();
+        for (int64_t i = 0; i < x->block; i += 32) {
+            __m512i values = load_wide(x->values + at * x->block + i);
+            total = add_dot(total, values, _mm512_maskz_shuffle_epi32(fronts, values, _MM_PERM_CDAB));
+        }
+        __m256i halves = _mm256_add_epi32(_mm512_castsi512_si256(total), _mm512_extracti64x4_epi64(total, 1));
+        x->terms[at].own_products = sum_words(halves);
+    }
+}
+
+/* Sixteen zero points of 4 bits, from entry `first` of the [groups][outputs] table. */
+AVX512 INLINE __m512i load_wide_zeros(const Weight *w, int64_t first) {
+    const __m512i halves = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+    __m256i shifts = w->layout == AWQ ? _mm256_setr_epi32(0, 16, 4, 20, 8, 24, 12, 28)
+                                      : _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28);
+    __m512i words = _mm512_castsi128_si512(_mm_loadl_epi64((const void *)(w->zeros.data + (first >> 1))));
+    __m512i stored = _mm512_srlv_epi32(_mm512_permutexvar_epi32(halves, words), join(shifts, shifts));
+    stored = _mm512_add_epi32(_mm512_and_si512(stored, _mm512_set1_epi32(15)), _mm512_set1_epi32((int)w->zero_offset));
+    return _mm512_and_si512(stored, _mm512_set1_epi32((int)w->zero_mask));
+}
+
+AVX512 INLINE __m512 load_sixteen(const uint8_t *from, int64_t type, int64_t first) {
+    if (type == FLOAT32) return _mm512_castsi512_ps(load_wide(from + 4 * first));
+    if (type == FLOAT16) return _mm512_cvtph_ps(load(from + 2 * first));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load(from + 2 * first)), 16));
 }

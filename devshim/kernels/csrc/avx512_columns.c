@@ -19,11 +19,6 @@ typedef struct {
     __m512 scales[PARTS];
 } Block;
 
-/* These take the place of each row's offsets. */
-typedef struct {
-    int32_t sum, own_products, unused[6];
-} Terms;
-
 /* Takes the bits under `mask` from `a` and the others from `b`. */
 AVX512 INLINE __m512i select_bits(short mask, __m512i a, __m512i b) {
     return _mm512_ternarylogic_epi32(_mm512_set1_epi16(mask), a, b, 0xca);
@@ -75,14 +70,13 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int par
     }
     __asm__ volatile("" ::: "memory"); /* Or GCC keeps the terms below in registers throughout, and spills the sums. */
     UNROLLED for (int r = 0; r < rows; r++) {
-        Terms terms;
-        memcpy(&terms, x->offsets + at + r, sizeof terms);
+        Terms terms = x->terms[at + r];
         UNROLLED for (int p = 0; p < parts; p++) {
             __m512i excess = _mm512_mullo_epi32(block->zeros[first + p], _mm512_set1_epi32(terms.sum));
             if (paired)
                 excess = _mm512_add_epi32(excess, _mm512_add_epi32(own[p], _mm512_set1_epi32(terms.own_products)));
             __m512 sum = _mm512_cvtepi32_ps(_mm512_sub_epi32(sums[r][p], excess));
-            __m512 scale = _mm512_mul_ps(block->scales[first + p], _mm512_set1_ps(x->steps[at + r]));
+            __m512 scale = _mm512_mul_ps(block->scales[first + p], _mm512_set1_ps(terms.step));
             float *total = totals + r * row_stride + 16 * (first + p);
             _mm512_storeu_ps(total, _mm512_fmadd_ps(sum, scale, _mm512_loadu_ps(total)));
         }
@@ -116,10 +110,8 @@ AVX512 INLINE void load_group(const Weight *w, int64_t entry, Block *block) {
     UNROLLED for (int p = 0; p < PARTS; p++) {
         int64_t at = entry + 16 * p;
         prefetch(w->scales.data, (at + w->outputs) * type_size(w->scale_type));
-        block->zeros[p] = join(load_zeros(w, 4, at), load_zeros(w, 4, at + 8));
-        __m256 low = load_eight(w->scales.data, w->scale_type, at);
-        __m256 high = load_eight(w->scales.data, w->scale_type, at + 8);
-        block->scales[p] = _mm512_castsi512_ps(join(_mm256_castps_si256(low), _mm256_castps_si256(high)));
+        block->zeros[p] = load_wide_zeros(w, at);
+        block->scales[p] = load_sixteen(w->scales.data, w->scale_type, at);
     }
 }
 
@@ -154,17 +146,17 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
     store_span(x, span, totals, row_stride);
 }
 
-AVX512 enum Status multiply_columns_avx512(Rounded *x) {
-    for (int64_t at = 0; at < x->w->inputs / x->block * x->block_stride; at += x->block_stride)
-        for (int64_t row = at; row < at + x->rows; row++) {
-            Terms terms = {(int32_t)(sum_lanes(_mm256_cvtepi32_ps(x->offsets[row])) / -8), 0, {0}};
-            if (is_paired(x)) terms.own_products = own_products(x->values + row * x->block, x->block, 8, 4);
-            memcpy(x->offsets + row, &terms, sizeof terms);
-        }
+static enum Status multiply(const Rounded *x) {
     /* Wide tasks, for long runs of memory, and the same number for each thread. */
     int64_t outputs = x->w->outputs, threads = x->call->threads;
     int64_t tasks = threads * divide_up(outputs, threads * MOST_COLUMNS_PER_TASK);
     Job job = {x, divide_up(outputs, tasks * STRIP) * STRIP};
     return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, x->rows * (job.width + 16) * 4);
 }
+
+AVX512 static void prepare(const Rounded *x, int64_t row) {
+    if (is_paired(x)) find_own_products(x, row, 4, 2);
+}
+
+const Kernel AVX512_COLUMNS = {multiply, input_in_pairs, prepare, .has_long_runs = 0};
 #endif

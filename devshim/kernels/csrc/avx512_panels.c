@@ -7,13 +7,7 @@
 /* Pairing six of every eight steps keeps the multipliers and the adders about equally busy. */
 enum { PARTS = VECTORS / 2, STEPS = 8, PAIRED_STEPS = 6, MOST_PAIRED_ROWS = 4, MOST_PLAIN_ROWS = 6 };
 
-/* Panels have no use for the offsets, so each block's xy takes their place. */
-AVX512 void prepare_panel_pairs(Rounded *x) {
-    for (int64_t at = 0; at < x->w->inputs / x->block * x->block_stride; at += x->block_stride)
-        for (int64_t row = at; row < at + x->rows; row++)
-            x->offsets[row] =
-                _mm256_set1_epi32(own_products(x->values + row * x->block, x->block, 2 * STEPS, 2 * PAIRED_STEPS));
-}
+AVX512 void prepare_panel_pairs(const Rounded *x, int64_t row) { find_own_products(x, row, STEPS, PAIRED_STEPS); }
 
 AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int block, int64_t at, const Panel *panel,
                                  const __m512i *own, float *totals, Upcoming *upcoming) {
@@ -23,7 +17,7 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int blo
     __m512i sums[MOST_PLAIN_ROWS][PARTS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int part = 0; part < PARTS; part++)
-            sums[row][part] = paired ? _mm512_sub_epi32(own[part], spread_pair((void *)(x->offsets + at + row)))
+            sums[row][part] = paired ? _mm512_sub_epi32(own[part], _mm512_set1_epi32(x->terms[at + row].own_products))
                                      : _mm512_setzero_si512();
     for (int first = 0; first < block / 2; first += STEPS) {
         fetch_one_line(&next);
@@ -54,7 +48,7 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int blo
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int part = 0; part < PARTS; part++) {
             float *total = totals + row * STRIP + 16 * part;
-            __m512 scale = _mm512_mul_ps(_mm512_loadu_ps(panel->scales + 2 * part), _mm512_set1_ps(x->steps[at + row]));
+            __m512 scale = _mm512_mul_ps(_mm512_loadu_ps(panel->scales + 2 * part), _mm512_set1_ps(x->terms[at + row].step));
             __m512 sum = _mm512_cvtepi32_ps(sums[row][part]);
             _mm512_storeu_ps(total, _mm512_fmadd_ps(sum, scale, _mm512_loadu_ps(total)));
         }

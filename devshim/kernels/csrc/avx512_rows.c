@@ -2,23 +2,20 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include <stdlib.h>
-
 #include "avx512.h"
 
-enum { OUTPUTS_PER_TASK = 256, BLOCK = LARGEST_BLOCK, BAND = 16, MOST_ROWS = 8, MOST_OUTPUTS = 4 };
-enum { PREFETCH_BYTES = 512 };
+enum { OUTPUTS_PER_TASK = STRIP, BLOCK = LARGEST_BLOCK, BAND = 32, MOST_ROWS = 8, MOST_OUTPUTS = 4, AHEAD = 2048 };
 
-typedef struct {
-    const Rounded *x;
-    /* For each run and row, 16 lanes: the xy of its paired products. */
-    int32_t *own;
-} Job;
+/* A 4-bit field made unsigned, in one instruction. The runs' starts take that back. */
+AVX512 INLINE __m512i biased(__m512i lanes) {
+    return _mm512_ternarylogic_epi32(lanes, _mm512_set1_epi16(15), _mm512_set1_epi16(8), 0x6a);
+}
 
 AVX512 INLINE void unpack(const uint8_t *packed, int bits, __m512i *fields) {
-    if (bits == 4) { /* Made unsigned. The offsets take that back. */
-        __m512i lanes = _mm512_xor_si512(load_wide(packed), _mm512_set1_epi8((char)0x88));
-        UNROLLED for (int i = 0; i < 4; i++) fields[i] = nibble(lanes, i);
+    if (bits == 4) {
+        __m512i lanes = held(load_wide(packed));
+        fields[3] = _mm512_srai_epi16(lanes, 12);
+        UNROLLED for (int i = 2; i >= 0; i--) fields[i] = biased(i ? _mm512_srli_epi16(lanes, 4 * i) : lanes);
         return;
     }
     UNROLLED for (int half = 0; half < 2; half++) {
@@ -28,21 +25,26 @@ AVX512 INLINE void unpack(const uint8_t *packed, int bits, __m512i *fields) {
     }
 }
 
-/* Adds one run of `outputs` outputs, `stride` bytes apart, to their sums. A lane adds 64 products below 2^22. */
-AVX512 INLINE void dot_run(const Job *job, int bits, int paired, int rows, int outputs, int64_t row, int64_t input,
+/* Adds one run of `outputs` outputs, `stride` bytes apart, to their sums, which the first run sets.
+   A lane adds 64 products below 2^22. */
+AVX512 INLINE void dot_run(const Rounded *x, int bits, int paired, int rows, int outputs, int64_t row, int64_t input,
                            const uint8_t *packed, int64_t stride, uintptr_t ahead, __m512 (*sums)[MOST_ROWS]) {
-    const Rounded *x = job->x;
     int64_t at = input / BLOCK * x->block_stride + row, blocks = smaller(LONGEST_RUN, x->w->inputs - input) / BLOCK;
     __m512i parts[MOST_OUTPUTS][MOST_ROWS], own[MOST_OUTPUTS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int o = 0; o < outputs; o++) parts[o][r] = own[o] = _mm512_setzero_si512();
+    const int32_t *starts = start_of_run(x, input, row);
+    const Terms *terms = x->terms + at;
+    UNROLLED for (int o = 0; o < outputs; o++) {
+        own[o] = _mm512_setzero_si512();
+        UNROLLED for (int r = 0; r < rows; r++) parts[o][r] = load_wide(starts + 16 * r);
+    }
     const int16_t *values = x->values + at * BLOCK;
     for (int64_t block = 0, step = x->block_stride * BLOCK; block < blocks; block++, packed += BLOCK * bits / 8) {
         __m512i fields[MOST_OUTPUTS][4];
         UNROLLED for (int o = 0; o < outputs; o++) {
-            UNROLLED for (int line = 0; line < bits / 4; line++)
-                if (rows == 1) prefetch(packed, o * stride + PREFETCH_BYTES + 64 * line);
-                else __builtin_prefetch((const void *)ahead), ahead += 64;
+            UNROLLED for (int line = 0; line < bits / 4; line++, ahead += 64) {
+                prefetch_far((const void *)ahead, 0);
+                if (rows > 1) prefetch(packed, (o + outputs) * stride + 64 * line);
+            }
             unpack(packed + o * stride, bits, fields[o]);
             if (paired) own[o] = add_dot(own[o], fields[o][0], fields[o][1]);
         }
@@ -61,44 +63,41 @@ AVX512 INLINE void dot_run(const Job *job, int bits, int paired, int rows, int o
     }
     __asm__ volatile("" ::: "memory"); /* Or GCC keeps the terms below in registers throughout, and spills the sums. */
     UNROLLED for (int r = 0; r < rows; r++) {
-        __m512i start = bits == 4 ? _mm512_zextsi256_si512(x->offsets[at + r]) : _mm512_setzero_si512();
-        if (paired)
-            start = _mm512_sub_epi32(start, load_wide(job->own + 16 * (input / LONGEST_RUN * x->rows + row + r)));
+        __m512 step = _mm512_set1_ps(terms[r].step);
         UNROLLED for (int o = 0; o < outputs; o++) {
-            __m512 part = _mm512_cvtepi32_ps(_mm512_add_epi32(_mm512_sub_epi32(parts[o][r], own[o]), start));
-            sums[o][r] = _mm512_fmadd_ps(part, _mm512_set1_ps(x->steps[at + r]), sums[o][r]);
+            __m512 part = _mm512_cvtepi32_ps(_mm512_sub_epi32(parts[o][r], own[o]));
+            sums[o][r] = _mm512_fmadd_ps(part, step, _mm512_maskz_load_ps(input ? 0xffff : 0, &sums[o][r]));
         }
     }
 }
 
-/* One row, and outputs that lie far apart, so that each is a long stream for the prefetcher. */
-AVX512 INLINE void dot_streams(const Job *job, int bits, Span span, float *totals) {
-    const Weight *w = job->x->w;
-    int64_t stride = w->inputs * bits / 8, apart = span.count / MOST_OUTPUTS;
-    for (int64_t i = 0; i < apart; i++) {
+/* One row waits for memory, so it prefetches only a little ahead. */
+AVX512 INLINE void dot_one_row(const Rounded *x, int bits, Span span, float *totals) {
+    int64_t inputs = x->w->inputs, stride = inputs * bits / 8;
+    for (int64_t done = 0; done < span.count; done += MOST_OUTPUTS) {
+        const uint8_t *packed = x->w->packed.data + (span.first + done) * stride;
         __m512 sums[MOST_OUTPUTS][MOST_ROWS];
         UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) sums[o][0] = _mm512_setzero_ps();
-        for (int64_t input = 0; input < w->inputs; input += LONGEST_RUN) {
-            const uint8_t *packed = w->packed.data + (span.first + i) * stride + input * bits / 8;
-            dot_run(job, bits, 0, 1, MOST_OUTPUTS, 0, input, packed, apart * stride, 0, sums);
+        for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
+            const uint8_t *run = packed + input * bits / 8;
+            uintptr_t ahead = (uintptr_t)packed + MOST_OUTPUTS * (stride + input * bits / 8) + AHEAD;
+            dot_run(x, bits, 0, 1, MOST_OUTPUTS, 0, input, run, stride, ahead, sums);
         }
-        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[i + o * apart] = _mm512_reduce_add_ps(sums[o][0]);
+        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[done + o] = _mm512_reduce_add_ps(sums[o][0]);
     }
 }
 
 /* BAND outputs use a run of the rows while that is in the L1 cache. */
-AVX512 INLINE void dot_band(const Job *job, int bits, int paired, int rows, int64_t row, int64_t first, float *totals) {
-    const Weight *w = job->x->w;
+AVX512 INLINE void dot_band(const Rounded *x, int bits, int paired, int rows, int64_t row, int64_t first, float *totals) {
+    const Weight *w = x->w;
     int64_t stride = w->inputs * bits / 8;
     int outputs = rows > 2 ? 2 : MOST_OUTPUTS;
     uintptr_t ahead = (uintptr_t)w->packed.data + (first + BAND) * stride; /* The next band, in the order of storage. */
     __m512 sums[BAND][MOST_ROWS];
-    for (int output = 0; output < BAND; output++)
-        UNROLLED for (int r = 0; r < rows; r++) sums[output][r] = _mm512_setzero_ps();
     for (int64_t input = 0; input < w->inputs; input += LONGEST_RUN)
         for (int output = 0; output < BAND; output += outputs) {
             const uint8_t *packed = w->packed.data + (first + output) * stride + input * bits / 8;
-            dot_run(job, bits, paired, rows, outputs, row, input, packed, stride, ahead, sums + output);
+            dot_run(x, bits, paired, rows, outputs, row, input, packed, stride, ahead, sums + output);
             ahead += outputs * smaller(LONGEST_RUN, w->inputs - input) * bits / 8;
         }
     for (int r = 0; r < rows; r++)
@@ -117,50 +116,55 @@ AVX512 INLINE void dot_band(const Job *job, int bits, int paired, int rows, int6
         }
 }
 
-AVX512 INLINE void dot_span(const Job *job, int bits, Span span, float *totals) {
-    const Rounded *x = job->x;
+AVX512 INLINE void dot_span(const Rounded *x, int bits, Span span, float *totals) {
     if (x->rows == 1) {
-        dot_streams(job, bits, span, totals);
+        dot_one_row(x, bits, span, totals);
         return;
     }
     for (int64_t done = 0; done < span.count; done += BAND)
         for (int64_t row = 0, rows; row < x->rows; row += rows) {
             int64_t left = x->rows - row, first = span.first + done;
             float *to = totals + row * OUTPUTS_PER_TASK + done;
-            if (left >= 8 && is_paired(x)) dot_band(job, bits, 1, rows = 8, row, first, to);
-            else if (left >= 8) dot_band(job, bits, 0, rows = 8, row, first, to);
-            else if (left >= 4) dot_band(job, bits, 0, rows = 4, row, first, to);
-            else if (left >= 2) dot_band(job, bits, 0, rows = 2, row, first, to);
-            else dot_band(job, bits, 0, rows = 1, row, first, to);
+            if (left >= 8 && is_paired(x)) dot_band(x, bits, 1, rows = 8, row, first, to);
+            else if (left >= 8) dot_band(x, bits, 0, rows = 8, row, first, to);
+            else if (left >= 4) dot_band(x, bits, 0, rows = 4, row, first, to);
+            else if (left >= 2) dot_band(x, bits, 0, rows = 2, row, first, to);
+            else dot_band(x, bits, 0, rows = 1, row, first, to);
         }
 }
 
 AVX512 static void multiply_span(void *context, int64_t index, void *totals) {
-    const Job *job = context;
-    Span span = span_at(job->x->w->outputs, OUTPUTS_PER_TASK, index);
-    if (job->x->w->bits == 4) dot_span(job, 4, span, totals);
-    else dot_span(job, 8, span, totals);
-    scale_rows(job->x, span, totals, OUTPUTS_PER_TASK);
-    store_span(job->x, span, totals, OUTPUTS_PER_TASK);
+    const Rounded *x = context;
+    Span span = span_at(x->w->outputs, OUTPUTS_PER_TASK, index);
+    if (x->w->bits == 4) dot_span(x, 4, span, totals);
+    else dot_span(x, 8, span, totals);
+    scale_rows(x, span, totals, OUTPUTS_PER_TASK);
+    store_span(x, span, totals, OUTPUTS_PER_TASK);
 }
 
-AVX512 static void find_own_products(const Job *job) {
-    const Rounded *x = job->x;
-    for (int64_t input = 0; input < x->w->inputs; input += BLOCK)
-        for (int64_t row = 0; row < x->rows; row++) {
-            const int16_t *values = x->values + (input / BLOCK * x->block_stride + row) * BLOCK;
-            int32_t *own = job->own + 16 * (input / LONGEST_RUN * x->rows + row);
-            _mm512_storeu_si512(own, add_dot(load_wide(own), load_wide(values), load_wide(values + 32)));
+/* Each lane starts at what weights of -8 would give in the three unsigned fields, less the xy of paired products. */
+AVX512 static void find_starts(const Rounded *x, int64_t row) {
+    __m512i bias = _mm512_set1_epi16(x->w->bits == 4 ? 8 : 0);
+    for (int64_t input = 0, at = row; input < x->w->inputs;) {
+        int32_t *start = start_of_run(x, input, row);
+        __m512i excess = _mm512_setzero_si512();
+        for (int64_t stop = smaller(input + LONGEST_RUN, x->w->inputs); input < stop; input += BLOCK) {
+            const int16_t *values = x->values + at * BLOCK;
+            UNROLLED for (int i = 0; i < 3; i++) excess = add_dot(excess, bias, load_wide(values + 32 * i));
+            if (is_paired(x) && row < x->rows / MOST_ROWS * MOST_ROWS)
+                excess = add_dot(excess, load_wide(values), load_wide(values + 32));
+            at += x->block_stride;
         }
+        _mm512_storeu_si512(start, _mm512_sub_epi32(_mm512_setzero_si512(), excess));
+    }
 }
 
-enum Status multiply_rows_avx512(Rounded *x) {
-    Job job = {x, calloc((size_t)(divide_up(x->w->inputs, LONGEST_RUN) * x->rows), 64)};
-    if (!job.own) return NO_MEMORY;
-    if (is_paired(x)) find_own_products(&job);
+static enum Status multiply(const Rounded *x) {
     int64_t tasks = count_spans(x->w->outputs, OUTPUTS_PER_TASK);
-    enum Status status = run_tasks(multiply_span, &job, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
-    free(job.own);
-    return status;
+    return run_tasks(multiply_span, (void *)x, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
 }
+
+static int input_at(const Weight *w, int place) { return input_by_fields(w, 32, place); }
+
+const Kernel AVX512_ROWS = {multiply, input_at, find_starts, .has_long_runs = 1};
 #endif

@@ -1,65 +1,112 @@
-/* The inner loops of avx2_columns.c for 4 bits. One token waits for memory, which is fastest in a few long streams. */
+/* 4-bit GPTQ and AWQ at one token, as in avx2_streams.c. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
 #include "avx512.h"
+#include "streams.h"
 
-enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD = 512 };
+enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8 };
 
-/* Near a line's end, the stream goes on in the next line. */
-INLINE int64_t distance_ahead(int64_t done, int64_t length, int64_t stride) {
-    return done + AHEAD < length ? AHEAD : stride + smaller(AHEAD - length, 0);
+/* One block of one row, and where its outputs' scales and zero points are. */
+typedef struct {
+    const Weight *w;
+    const int16_t *values;
+    int64_t size, input, entry;
+    Terms terms;
+    Span span;
+    float *totals;
+    int32_t *sums;
+} Block;
+
+/* Adds the finished sums of 16 outputs to their totals. */
+AVX512 INLINE void add_scaled(const Block *block, int64_t column, __m512i sums) {
+    const Weight *w = block->w;
+    int64_t entry = block->entry + column;
+    prefetch(w->scales.data, (entry + w->outputs) * type_size(w->scale_type));
+    prefetch(w->zeros.data, (entry + w->outputs) >> 1);
+    sums = _mm512_sub_epi32(sums, _mm512_mullo_epi32(load_wide_zeros(w, entry), _mm512_set1_epi32(block->terms.sum)));
+    __m512 scale = load_sixteen(w->scales.data, w->scale_type, entry) * _mm512_set1_ps(block->terms.step);
+    float *total = block->totals + column;
+    _mm512_storeu_ps(total, _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums), scale, _mm512_loadu_ps(total)));
 }
 
-AVX512 INLINE void add_gptq_block(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts) {
-    int64_t stride = x->w->outputs * 4, lines = x->block / 8 / GPTQ_STREAMS, apart = lines * stride;
-    const uint8_t *words = x->w->packed.data + input / 8 * stride + span.first * 4;
-    for (int64_t line = 0; line < lines; line++, words += stride) {
-        __m512i pairs[GPTQ_STREAMS][4];
-        UNROLLED for (int r = 0; r < GPTQ_STREAMS; r++)
-            UNROLLED for (int i = 0; i < 4; i++) pairs[r][i] = spread_pair(values + 8 * (line + r * lines) + 2 * i);
-        for (int64_t column = 0; column < span.count; column += 16) {
-            int64_t ahead = distance_ahead(column * 4, span.count * 4, stride);
-            __m512i sums[2] = {load_wide(parts + column), _mm512_setzero_si512()};
-            UNROLLED for (int r = 0; r < GPTQ_STREAMS; r++) {
-                prefetch(words, r * apart + column * 4 + ahead);
-                __m512i lanes = held(load_wide(words + r * apart + column * 4));
-                UNROLLED for (int i = 0; i < 4; i++) sums[i % 2] = add_dot(sums[i % 2], nibble(lanes, i), pairs[r][i]);
+/* One line of each stream. */
+AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first, int is_last) {
+    int64_t stride = block->w->outputs * 4, lines = block->size / 8 / GPTQ_STREAMS, apart = lines * stride;
+    int64_t count = block->span.count, next = is_last ? GPTQ_STREAMS * apart - line * stride : stride;
+    const uint8_t *words = block->w->packed.data + (block->input / 8 + line) * stride + block->span.first * 4;
+    __m512i pairs[GPTQ_STREAMS][4];
+    UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++)
+        UNROLLED for (int i = 0; i < 4; i++) pairs[s][i] = spread_pair(block->values + 8 * (line + s * lines) + 2 * i);
+    for (int64_t column = 0; column < count; column += 16, words += 64) {
+        int64_t ahead = distance_ahead(column * 4, count * 4, next);
+        __m512i plain = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column);
+        __m512i raised = _mm512_setzero_si512(); /* Masking a field where it lies saves a shift. */
+        UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
+            prefetch_far(words, s * apart + ahead);
+            __m512i halves[2] = {held(load_wide(words + s * apart))};
+            halves[1] = _mm512_srli_epi16(halves[0], 8);
+            UNROLLED for (int i = 0; i < 2; i++) {
+                plain = add_dot(plain, halves[i] & _mm512_set1_epi16(0x0f), pairs[s][2 * i]);
+                raised = add_dot(raised, halves[i] & _mm512_set1_epi16(0xf0), pairs[s][2 * i + 1]);
             }
-            _mm512_storeu_si512(parts + column, _mm512_add_epi32(sums[0], sums[1]));
         }
+        __m512i sums = _mm512_add_epi32(plain, _mm512_srai_epi32(raised, 4));
+        if (is_last) add_scaled(block, column, sums);
+        else _mm512_storeu_si512(block->sums + column, sums);
     }
 }
 
-AVX512 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts) {
-    int64_t stride = x->w->outputs / 2, lines = x->block / AWQ_STREAMS, apart = lines * stride;
-    const uint8_t *words = x->w->packed.data + input * stride + span.first / 2;
-    for (int64_t line = 0; line < lines; line++, words += stride) {
-        __m512i pairs[AWQ_STREAMS / 2], sums[4];
-        UNROLLED for (int r = 0; r < AWQ_STREAMS / 2; r++)
-            pairs[r] = spread_pair((int16_t[]){values[line + 2 * r * lines], values[line + (2 * r + 1) * lines]});
-        for (int64_t column = 0; column < span.count; column += STRIP) {
-            const uint8_t *strip = words + column / 2;
-            int64_t ahead = distance_ahead(column / 2, span.count / 2, stride) + column / STRIP % 2 * apart;
-            UNROLLED for (int i = 0; i < 4; i++) sums[i] = load_wide(parts + column + 16 * i);
-            UNROLLED for (int r = 0; r < AWQ_STREAMS / 2; r++, strip += 2 * apart) {
-                prefetch(strip, ahead);
-                __m512i lanes = load_awq_pair(strip, apart);
-                UNROLLED for (int i = 0; i < 4; i++) sums[i] = add_dot(sums[i], nibble(lanes, i), pairs[r]);
+AVX512 INLINE void add_awq_lines(const Block *block, int64_t line, int is_first, int is_last) {
+    int64_t stride = block->w->outputs / 2, lines = block->size / AWQ_STREAMS, apart = lines * stride;
+    int64_t count = block->span.count, next = is_last ? AWQ_STREAMS * apart - line * stride : stride;
+    const uint8_t *words = block->w->packed.data + (block->input + line) * stride + block->span.first / 2;
+    const int16_t *values = block->values + line;
+    __m512i pairs[AWQ_STREAMS / 2], sums[4], ordered[4];
+    UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2)
+        pairs[s / 2] = spread_pair((int16_t[]){values[s * lines], values[(s + 1) * lines]});
+    for (int64_t column = 0; column < count; column += STRIP, words += STRIP / 2) {
+        int64_t ahead = distance_ahead(column / 2, count / 2, next) + (column & STRIP ? apart : 0);
+        UNROLLED for (int i = 0; i < 4; i++)
+            sums[i] = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column + 16 * i);
+        UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2) {
+            prefetch_far(words, s * apart + ahead);
+            __m512i lanes = load_awq_pair(words + s * apart, apart);
+            UNROLLED for (int i = 0; i < 4; i++) sums[i] = add_dot(sums[i], rough_nibble(lanes, i), pairs[s / 2]);
+        }
+        if (is_last) refine_sums(sums), order_awq_columns(sums, ordered);
+        UNROLLED for (int i = 0; i < 4; i++)
+            if (is_last) add_scaled(block, column + 16 * i, ordered[i]);
+            else _mm512_storeu_si512(block->sums + column + 16 * i, sums[i]);
+    }
+}
+
+AVX512 INLINE void add_lines(const Block *block, int64_t line, int is_first, int is_last) {
+    if (block->w->layout == AWQ) add_awq_lines(block, line, is_first, is_last);
+    else add_gptq_lines(block, line, is_first, is_last);
+}
+
+AVX512 static void add_part(const Rounded *x, Part part, float *totals, void *sums) {
+    const Weight w = *x->w; /* A copy, which the stores below cannot alias. */
+    int64_t size = x->block, last = (w.layout == AWQ ? size / AWQ_STREAMS : size / 8 / GPTQ_STREAMS) - 1;
+    for (int64_t input = part.first_input; input < part.stop_input; input += size)
+        for (int64_t row = 0; row < x->rows; row++) {
+            int64_t at = input / size * x->block_stride + row, entry = input / w.group_size * w.outputs + part.span.first;
+            Block block = {&w, x->values + at * size, size, input, entry, x->terms[at], part.span,
+                           totals + row * part.span.count, sums};
+            if (!last) {
+                add_lines(&block, 0, 1, 1);
+                continue;
             }
-            UNROLLED for (int i = 0; i < 4; i++) _mm512_storeu_si512(parts + column + 16 * i, sums[i]);
+            add_lines(&block, 0, 1, 0);
+            for (int64_t line = 1; line < last; line++) add_lines(&block, line, 0, 0);
+            add_lines(&block, last, 0, 1);
         }
-    }
-    for (int32_t *strip = parts; strip < parts + span.count; strip += STRIP) {
-        __m512i fields[4], ordered[4];
-        memcpy(fields, strip, sizeof fields);
-        order_awq_columns(fields, ordered);
-        memcpy(strip, ordered, sizeof ordered);
-    }
 }
 
-AVX512 void add_block_avx512(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts) {
-    if (x->w->layout == AWQ) add_awq_block(x, values, input, span, parts);
-    else add_gptq_block(x, values, input, span, parts);
+static enum Status multiply(const Rounded *x) {
+    return multiply_in_parts(x, add_part, MOST_STREAM_WIDTH, sizeof(int32_t));
 }
+
+const Kernel AVX512_STREAMS = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
 #endif

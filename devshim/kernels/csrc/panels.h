@@ -43,5 +43,5 @@ INLINE void fetch_one_line(Upcoming *next) {
 }
 
 /* avx512_panels.c */
-void prepare_panel_pairs(Rounded *x);
+void prepare_panel_pairs(const Rounded *x, int64_t row);
 void multiply_panel_avx512(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next);

@@ -2,14 +2,7 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "avx2.h"
-
-enum { MOST_COLUMNS_PER_TASK = 4096 };
-
-typedef struct {
-    const Rounded *x;
-    int64_t width;
-} Job;
+#include "streams.h"
 
 /* Adds one block's products to `parts`, two lines of words at a time. */
 AVX2 INLINE void add_gptq_block(const Rounded *x, int bits, const int16_t *values, int64_t input, Span span,
@@ -72,49 +65,40 @@ AVX2 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t 
     }
 }
 
-AVX2 INLINE void add_blocks(const Rounded *x, int bits, Span span, float *totals) {
+AVX2 INLINE void add_blocks(const Rounded *x, int bits, Part part, float *totals, int32_t *parts) {
     const Weight weight = *x->w, *w = &weight; /* A copy, which the stores below cannot alias. */
-    int32_t *parts = (int32_t *)(totals + x->rows * span.count);
-    memset(totals, 0, (size_t)((x->rows + 1) * span.count) * 4);
-    for (int64_t input = 0; input < w->inputs; input += x->block)
+    Span span = part.span;
+    memset(parts, 0, (size_t)span.count * sizeof *parts);
+    for (int64_t input = part.first_input; input < part.stop_input; input += x->block)
         for (int64_t row = 0; row < x->rows; row++) {
             int64_t at = row + input / x->block * x->block_stride;
             int64_t entry = input / w->group_size * w->outputs + span.first;
-            if (bits == 4 && x->call->method >= AVX512_INTEGERS)
-                add_block_avx512(x, x->values + at * x->block, input, span, parts);
-            else if (bits == 4 && w->layout == AWQ) add_awq_block(x, x->values + at * x->block, input, span, parts);
+            if (bits == 4 && w->layout == AWQ) add_awq_block(x, x->values + at * x->block, input, span, parts);
             else add_gptq_block(x, bits, x->values + at * x->block, input, span, parts);
-            __m256i sum = _mm256_set1_epi32((int)(sum_lanes(_mm256_cvtepi32_ps(x->offsets[at])) / -8));
-            __m256 step = _mm256_set1_ps(x->steps[at]);
+            __m256i sum = _mm256_set1_epi32(x->terms[at].sum);
+            __m256 step = _mm256_set1_ps(x->terms[at].step);
             for (int64_t i = 0; i < span.count; i += 8) {
                 prefetch(w->scales.data, (entry + w->outputs + i) * type_size(w->scale_type));
                 prefetch(w->zeros.data, ((entry + w->outputs + i) >> 3) * bits);
                 __m256i zeros = load_zeros(w, bits, entry + i);
-                __m256i part = _mm256_sub_epi32(load(parts + i), _mm256_mullo_epi32(zeros, sum));
+                __m256i exact = _mm256_sub_epi32(load(parts + i), _mm256_mullo_epi32(zeros, sum));
                 __m256 scale = _mm256_mul_ps(load_eight(w->scales.data, w->scale_type, entry + i), step);
                 float *total = totals + row * span.count + i;
-                _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(part), scale, _mm256_loadu_ps(total)));
+                _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact), scale, _mm256_loadu_ps(total)));
                 store(parts + i, _mm256_setzero_si256());
             }
         }
 }
 
-AVX2 static void multiply_span(void *context, int64_t index, void *totals) {
-    const Job *job = context;
-    const Rounded *x = job->x;
-    Span span = span_at(x->w->outputs, job->width, index);
-    if (x->w->bits == 2) add_blocks(x, 2, span, totals);
-    else if (x->w->bits == 4) add_blocks(x, 4, span, totals);
-    else add_blocks(x, 8, span, totals);
-    store_span(x, span, totals, span.count);
+AVX2 static void add_part(const Rounded *x, Part part, float *totals, void *scratch) {
+    if (x->w->bits == 2) add_blocks(x, 2, part, totals, scratch);
+    else if (x->w->bits == 4) add_blocks(x, 4, part, totals, scratch);
+    else add_blocks(x, 8, part, totals, scratch);
 }
 
-enum Status multiply_columns(Rounded *x) {
-    int64_t outputs = x->w->outputs, threads = x->call->threads;
-    /* Wide tasks, for long runs of memory, and the same number for each thread. */
-    int64_t most = MOST_COLUMNS_PER_TASK * (x->w->layout == AWQ ? AWQ_WIDENING : 1);
-    int64_t tasks = threads * divide_up(outputs, threads * most);
-    Job job = {x, divide_up(outputs, tasks * STRIP) * STRIP};
-    return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, (x->rows + 1) * job.width * 4);
+static enum Status multiply(const Rounded *x) {
+    return multiply_in_parts(x, add_part, MOST_STREAM_WIDTH, sizeof(int32_t));
 }
+
+const Kernel AVX2_STREAMS = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
 #endif

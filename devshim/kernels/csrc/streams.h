@@ -1,0 +1,24 @@
+/* GPTQ and AWQ at a token or two wait for memory, which is fastest in long runs. Their lines are long only if threads
+   split the inputs, so each task sums a part of the inputs, and the parts are added afterwards. */
+#pragma once
+
+#include "avx2.h"
+
+enum { MOST_STREAM_WIDTH = 32768, AHEAD = 2048 };
+
+/* A task's outputs and inputs. */
+typedef struct {
+    Span span;
+    int64_t first_input, stop_input;
+} Part;
+
+/* Adds to `totals`, whose rows are span.count apart. */
+typedef void AddPart(const Rounded *x, Part part, float *totals, void *scratch);
+
+/* The width is the most outputs in a task. */
+enum Status multiply_in_parts(const Rounded *x, AddPart *add, int64_t width, int64_t scratch_bytes_per_output);
+
+/* How far to prefetch from byte `done` of a run of `length`. Near its end, a stream goes on `next` bytes further. */
+INLINE int64_t distance_ahead(int64_t done, int64_t length, int64_t next) {
+    return done + AHEAD < length ? AHEAD : next + smaller(AHEAD - length, 0);
+}
