@@ -15,10 +15,10 @@
 /* Outputs are computed in strips. Inputs are stored in blocks, and a run of them is rounded with one step. */
 enum { STRIP = 64, LARGEST_BLOCK = 128, LONGEST_RUN = 1024, MOST_TOKENS_AT_ONCE = 256 };
 
-/* What is known of one run of one row. `own_products` is explained in avx512.h. */
+/* What is known of one run of one row. The last is the negative of the xy of avx512.h. */
 typedef struct {
     float step;
-    int32_t sum, own_products;
+    int32_t sum, less_own_products;
 } Terms;
 
 /* Some tokens as integers. A token with large outliers has a second row, for what rounding left over. */
@@ -60,6 +60,7 @@ typedef struct {
 
 /* avx2_rounding.c */
 enum Status round_and_multiply(Rounded *x);
+void store_outputs(const Call *call, const float *totals, int64_t count, int64_t first);
 void store_span(const Rounded *x, Span span, float *totals, int64_t row_stride);
 
 /* avx2_rows.c */
@@ -89,6 +90,12 @@ static inline int input_in_pairs(const Weight *w, int place) {
 
 INLINE int64_t count_spans(int64_t outputs, int64_t width) {
     return divide_up(outputs / STRIP * STRIP, width) + (outputs % STRIP != 0);
+}
+
+/* Wide spans, for long runs of memory, and the same number for each thread. */
+INLINE int64_t even_width(int64_t outputs, int64_t most, int64_t threads) {
+    int64_t strips = outputs / STRIP;
+    return divide_up(strips, threads * divide_up(strips, threads * (most / STRIP))) * STRIP;
 }
 
 INLINE Span span_at(int64_t outputs, int64_t width, int64_t index) {

@@ -1,4 +1,4 @@
-/* The AVX2 parts of the float32 product, which is the one that NF4 and FP4 take. */
+/* The AVX2 parts of the float32 product. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS

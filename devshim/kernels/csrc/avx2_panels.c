@@ -152,7 +152,7 @@ AVX2 INLINE void multiply_tile(const Rounded *x, int rows, int block, int64_t at
         __m256i sums[MOST_ROWS_AT_ONCE][2];
         UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = _mm256_setzero_si256();
         for (int pair = 0; pair < block / 2; pair += 8) {
-            fetch_one_line(&next);
+            fetch_lines(&next, 1);
             UNROLLED for (int i = 0; i < 8; i++) {
                 __m256i left = panel->weights[part][pair + i][0], right = panel->weights[part][pair + i][1];
                 UNROLLED for (int row = 0; row < rows; row++) {
@@ -223,7 +223,7 @@ static enum Status multiply(const Rounded *x) {
     if (is_input_major(w) && !is_scattered(w)) { /* One strip of a line is too short a run of memory. */
         int64_t most = smaller(MOST_STRIPS_PER_TASK, TOTALS_BYTES / (x->rows * STRIP * 4));
         if (w->layout == AWQ) most *= AWQ_WIDENING;
-        strips = divide_up(w->outputs / STRIP, threads * divide_up(w->outputs / STRIP, threads * larger(most, 2)));
+        strips = even_width(w->outputs, larger(most, 2) * STRIP, threads) / STRIP;
     }
     Job job = {x, strips * STRIP};
     int64_t copied_bytes = is_scattered(w) ? w->inputs * w->bits / 8 * STRIP : strips * (int64_t)sizeof(MixedStrip);

@@ -4,14 +4,19 @@
 #if HAS_AVX2_KERNELS
 #include <stdlib.h>
 
-#include "avx2.h"
+#include "codebook.h"
 
 /* Up to these, unpacking each weight where it is used costs less than writing it to a panel. */
 enum { MOST_ROW_TOKENS = 12, MOST_STREAM_TOKENS = 2, MOST_AVX512_TOKENS = 16 };
+/* Above this, BLAS on expanded tiles is faster. */
+enum { MOST_CODEBOOK_TOKENS = 64 };
 
 static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t block) {
     int64_t tokens = call->tokens;
-    if (w->layout == CODEBOOK) return NULL;
+    if (w->layout == CODEBOOK) {
+        if (tokens > MOST_CODEBOOK_TOKENS) return NULL;
+        return block == PIECE ? &AVX2_CODEBOOK : &AVX512_CODEBOOK;
+    }
     if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
         if (!is_input_major(w) && block == LARGEST_BLOCK) return &AVX512_ROWS;
         if (is_input_major(w) && w->bits == 4 && !is_scattered(w)) return tokens > 1 ? &AVX512_COLUMNS : &AVX512_STREAMS;
@@ -20,7 +25,11 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
     return tokens <= MOST_ROW_TOKENS && block >= 64 ? &AVX2_ROWS : &PANELS;
 }
 
-static int64_t choose_block(const Weight *w) {
+static int64_t choose_block(const Weight *w, const Call *call) {
+    if (w->layout == CODEBOOK) {
+        if (call->type == FLOAT32 || w->inputs % PIECE || w->group_size % PIECE) return 0;
+        return call->method >= AVX512_INTEGERS && w->inputs % (2 * PIECE) == 0 ? 2 * PIECE : PIECE;
+    }
     for (int64_t block = LARGEST_BLOCK; block >= 32; block /= 2)
         if (w->inputs % block == 0 && w->group_size % block == 0) return block;
     return 0;
@@ -48,7 +57,7 @@ static enum Status multiply_in_batches(Rounded *x) {
 }
 
 enum Status multiply_integers(const Weight *w, const Call *call) {
-    int64_t block = choose_block(w);
+    int64_t block = choose_block(w, call);
     if (!block || w->outputs < STRIP || (is_input_major(w) && w->outputs % 8)) return DECLINED;
     const Kernel *kernel = choose_kernel(w, call, block);
     if (!kernel) return DECLINED;

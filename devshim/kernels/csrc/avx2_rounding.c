@@ -148,20 +148,23 @@ enum Status round_and_multiply(Rounded *x) {
     return status;
 }
 
+AVX2 void store_outputs(const Call *call, const float *totals, int64_t count, int64_t first) {
+    if (call->type != FLOAT16 || count % 8) {
+        store_floats(totals, count, call->out.data, call->type, first);
+        return;
+    }
+    for (int64_t i = 0; i < count; i += 8)
+        _mm_storeu_si128((void *)(call->out.data + 2 * (first + i)),
+                         _mm256_cvtps_ph(_mm256_loadu_ps(totals + i), _MM_FROUND_TO_NEAREST_INT));
+}
+
 AVX2 void store_span(const Rounded *x, Span span, float *totals, int64_t row_stride) {
-    const Call *call = x->call;
     for (int64_t token = 0; token < x->tokens; token++) {
         float *row = totals + token * row_stride;
         if (x->second_row[token])
             for (int64_t i = 0; i < span.count; i++) row[i] += totals[x->second_row[token] * row_stride + i];
         int64_t at = (x->first_token + token) * x->w->outputs + span.first;
-        if (call->type != FLOAT16 || span.skipped) {
-            store_floats(row + span.skipped, span.count - span.skipped, call->out.data, call->type, at + span.skipped);
-            continue;
-        }
-        for (int64_t i = 0; i < span.count; i += 8)
-            _mm_storeu_si128((void *)(call->out.data + 2 * (at + i)),
-                             _mm256_cvtps_ph(_mm256_loadu_ps(row + i), _MM_FROUND_TO_NEAREST_INT));
+        store_outputs(x->call, row + span.skipped, span.count - span.skipped, at + span.skipped);
     }
 }
 #endif

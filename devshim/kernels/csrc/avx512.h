@@ -46,9 +46,10 @@ AVX512 INLINE __m512i rough_nibble(__m512i lanes, int index) {
     return _mm512_srli_epi16(lanes, 4 * index);
 }
 
-AVX512 INLINE void refine_sums(__m512i *sums) {
-    sums[1] = _mm512_srai_epi32(sums[1], 4);
-    sums[2] = _mm512_sub_epi32(sums[2], _mm512_slli_epi32(sums[3], 4));
+/* The sums of two or four fields, from field `first` on. */
+AVX512 INLINE void refine_sums(__m512i *sums, int first, int count) {
+    if (first == 0) sums[1] = _mm512_srai_epi32(sums[1], 4);
+    if (first + count == 4) sums[count - 2] = _mm512_sub_epi32(sums[count - 2], _mm512_slli_epi32(sums[count - 1], 4));
 }
 
 AVX512 INLINE __m512i join(__m256i low, __m256i high) {
@@ -85,7 +86,7 @@ AVX512 INLINE void find_own_products(const Rounded *x, int64_t row, int period, 
             total = add_dot(total, values, _mm512_maskz_shuffle_epi32(fronts, values, _MM_PERM_CDAB));
         }
         __m256i halves = _mm256_add_epi32(_mm512_castsi512_si256(total), _mm512_extracti64x4_epi64(total, 1));
-        x->terms[at].own_products = sum_words(halves);
+        x->terms[at].less_own_products = sum_words(_mm256_sub_epi32(_mm256_setzero_si256(), halves));
     }
 }
 

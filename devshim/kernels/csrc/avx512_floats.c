@@ -1,4 +1,4 @@
-/* NF4 and FP4 at a few tokens. Their 16 values fill one register, so one instruction looks up 16 weights. */
+/* NF4 and FP4 at a few float32 tokens. Their 16 values fill one register, so one instruction looks up 16 weights. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS

@@ -17,11 +17,10 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int blo
     __m512i sums[MOST_PLAIN_ROWS][PARTS];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int part = 0; part < PARTS; part++)
-            sums[row][part] = paired ? _mm512_sub_epi32(own[part], _mm512_set1_epi32(x->terms[at + row].own_products))
+            sums[row][part] = paired ? _mm512_add_epi32(own[part], _mm512_set1_epi32(x->terms[at + row].less_own_products))
                                      : _mm512_setzero_si512();
     for (int first = 0; first < block / 2; first += STEPS) {
-        fetch_one_line(&next);
-        fetch_one_line(&next);
+        fetch_lines(&next, 2);
         /* Each round has two paired steps, and the first two rounds a plain one as well. */
         UNROLLED for (int round = 0; round < rounds; round++) {
             int pair = first + 2 * round, plain = first + (paired ? PAIRED_STEPS : 0) + round;

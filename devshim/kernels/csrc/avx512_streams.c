@@ -74,7 +74,7 @@ AVX512 INLINE void add_awq_lines(const Block *block, int64_t line, int is_first,
             __m512i lanes = load_awq_pair(words + s * apart, apart);
             UNROLLED for (int i = 0; i < 4; i++) sums[i] = add_dot(sums[i], rough_nibble(lanes, i), pairs[s / 2]);
         }
-        if (is_last) refine_sums(sums), order_awq_columns(sums, ordered);
+        if (is_last) refine_sums(sums, 0, 4), order_awq_columns(sums, ordered);
         UNROLLED for (int i = 0; i < 4; i++)
             if (is_last) add_scaled(block, column + 16 * i, ordered[i]);
             else _mm512_storeu_si512(block->sums + column + 16 * i, sums[i]);

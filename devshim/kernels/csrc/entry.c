@@ -104,7 +104,10 @@ EXPORT int devshim_multiply(const Weight *weight, const Call *call) {
     int64_t column_bytes = call->tokens * type_size(call->type);
     if (!holds(call->x, w.inputs * column_bytes) || !holds(call->out, w.outputs * column_bytes)) return BAD_SHAPE;
 #if HAS_AVX2_KERNELS
-    if (call->method >= AVX2_INTEGERS && (status = multiply_integers(&w, call)) != DECLINED) return status;
+    if (call->method >= AVX2_INTEGERS) {
+        if (w.groups.bytes && call->tokens == 1 && (status = multiply_scattered(&w, call)) != DECLINED) return status;
+        if ((status = multiply_integers(&w, call)) != DECLINED) return status;
+    }
 #endif
     return multiply_floats(&w, call);
 }

@@ -93,6 +93,7 @@ enum Status multiply_floats(const Weight *w, const Call *call);
 
 /* avx2_*.c */
 enum Status multiply_integers(const Weight *w, const Call *call);
+enum Status multiply_scattered(const Weight *w, const Call *call);
 void expand_codebook_avx2(const Weight *w, int64_t first, int64_t count, float *to);
 float dot_codebook_avx2(const Weight *w, int64_t output, const float *x);
 float dot_avx2(const float *a, const float *b, int64_t count);

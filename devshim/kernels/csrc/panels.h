@@ -21,7 +21,10 @@ typedef struct {
 INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int64_t input) {
     const Weight *w = x->w;
     uintptr_t base = (uintptr_t)w->packed.data;
-    if (is_scattered(w)) return (Upcoming){0};
+    if (is_scattered(w)) { /* The next task copies its whole strip first. */
+        int64_t lines = x->block * w->bits / 32, stride = w->outputs * 4;
+        return (Upcoming){base + input / x->block * lines * stride + (span.first + STRIP) * 4, stride, 4, 0, 4 * lines};
+    }
     if (!is_input_major(w)) {
         int64_t stride = w->inputs * w->bits / 8, run = divide_up(x->block * w->bits, 8 * 64);
         int64_t offset = span.first * stride + (input + 2 * x->block) * w->bits / 8;
@@ -35,11 +38,11 @@ INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int6
     return (Upcoming){base + line * stride + span.first * bits_per_output / 8, stride, run, 0, run * lines};
 }
 
-INLINE void fetch_one_line(Upcoming *next) {
+INLINE void fetch_lines(Upcoming *next, int count) {
     if (next->left <= 0) return;
-    next->left--;
-    __builtin_prefetch((const void *)(next->start + 64 * next->done), 0, 2);
-    if (++next->done == next->run) next->done = 0, next->start += next->stride;
+    UNROLLED for (int i = 0; i < count; i++) prefetch_far((const void *)next->start, 64 * (next->done + i));
+    next->left -= smaller(count, next->run - next->done);
+    if ((next->done += count) >= next->run) next->done = 0, next->start += next->stride;
 }
 
 /* avx512_panels.c */
