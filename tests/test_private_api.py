@@ -20,7 +20,8 @@ NAMES = """
     torch.utils._python_dispatch:TorchDispatchMode torch.utils._pytree:tree_leaves torch.utils._pytree:tree_map_only
     torch._C:DispatchKey.CompositeExplicitAutograd torch._C:_dispatch_key_for_device torch:Tensor._version
     torch:ops.aten.mm.default._op_dk torch._C:_len_torch_dispatch_stack torch._C:_are_functorch_transforms_active
-    torch._C:_get_tracing_state torch._C:_nn._parse_to
+    torch._C:_get_tracing_state torch._C:_nn._parse_to torch._C:_dynamo.guards.TensorGuards.check
+    torch._C:_dispatch_tls_is_dispatch_key_included torch._C:DispatchKey.PreDispatch
     torch._C:_set_sdp_use_flash torch:ops.aten._scaled_dot_product_attention_math
     torch.utils._python_dispatch:_disable_current_modes
     torch.autograd:Variable._execution_engine.queue_callback torch.nn.modules.batchnorm:_BatchNorm

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from devshim.errors import DevshimError
-from devshim.kernels import library, native, operators, product, threads, tiled
+from devshim.kernels import library, native, operators, product, repeats, threads, tiled
 from devshim.kernels.library import Method
 from devshim.options import Options
 from devshim.state import state
@@ -30,6 +30,7 @@ INTEGER_METHODS = Method.AVX2_INTEGERS, Method.AVX512_INTEGERS, Method.AVX512_PA
 @pytest.fixture(params=["plain", *Method], ids=lambda method: getattr(method, "name", method))
 def kernel(request, monkeypatch):
     monkeypatch.setattr(tiled, "_CPU_TILE", 2**14)
+    monkeypatch.setattr(repeats, "_known", {})
     if request.param == "plain":
         monkeypatch.setattr(native, "kernel", lambda: None)
     elif request.param > request.getfixturevalue("built").method:
@@ -67,6 +68,31 @@ def test_every_height_of_tile_with_sums_at_their_largest(kernel, name):
         x = torch.randn(tokens, 2304)
         x[0], x[-1] = -1, weight.matrix[tokens].sign()
         assert relative_error(weight(x), x.double() @ weight.matrix.T) < 1e-4, tokens
+
+
+@pytest.mark.parametrize("kernel", INTEGER_METHODS, indirect=True)
+@pytest.mark.parametrize("name", ["gptq4", "gptq8", "desc_act2", "desc_act4", "desc_act8", "awq"])
+@pytest.mark.parametrize(("outputs", "inputs", "group"), [(4240, 544, 32), (1104, 1408, 64), (2256, 1280, 256)])
+def test_layers_that_are_split_into_many_tasks(kernel, name, outputs, inputs, group):
+    weight = sample(name, outputs, inputs, group)
+    torch.set_num_threads(3)
+    for tokens, outlier in ((1, 1), (1, 1000), (2, 1000), (8, 1)):
+        x = torch.randn(tokens, inputs)
+        x[0, 5] *= outlier
+        assert relative_error(weight(x), x.double() @ weight.matrix.T) < 1e-4, (tokens, outlier)
+
+
+@pytest.mark.parametrize("kernel", INTEGER_METHODS, indirect=True)
+@pytest.mark.parametrize("name", ["nf4", "nested"])
+@pytest.mark.parametrize(("inputs", "block"), [(2304, 64), (1216, 64), (1152, 256), (1280, 4096)])
+def test_a_codebook_in_integers_adds_little_to_float16s_own_error(kernel, name, inputs, block):
+    weight = sample(name, 203, inputs, block)
+    for tokens in (*range(1, 10), 23):
+        x = torch.randn(tokens, inputs).half()
+        x[-1] = weight.matrix[tokens].sign()
+        x[0, 5] = 1 if tokens % 2 else 3e4
+        for found, expected in zip(weight(x), x.double() @ weight.matrix.T, strict=True):
+            assert relative_error(found, expected) < relative_error(expected.half(), expected) + 1e-4, tokens
 
 
 @pytest.mark.parametrize("name", ["int4", "int8", "gptq4", "desc_act4", "awq"])
@@ -171,7 +197,10 @@ def test_every_tracer_sees_the_operator():
     def forward(x):
         return weight(x)
 
-    for traced in (make_fx(forward)(first), torch.jit.trace(forward, first), torch.vmap(forward)):
+    tracers = make_fx(forward), make_fx(forward, pre_dispatch=True), lambda x: torch.jit.trace(forward, x)
+    for trace in (*tracers, lambda x: torch.vmap(forward)):
+        forward(first)  # A product that could be repeated must be seen as well.
+        traced = trace(first)
         assert relative_error(traced(second), second.double() @ weight.matrix.T) < 1e-4
 
 
@@ -201,8 +230,8 @@ def test_the_plain_kernel_holds_one_tile_and_needs_no_shift(monkeypatch, name, t
 @pytest.mark.parametrize("team", ["openmp", "python"])
 def test_the_thread_count_does_not_change_a_result(built, team):
     cases = [
-        (sample(name, 1096, 256), torch.randn(tokens, 256))
-        for name in ("int4", "gptq4", "awq", "nf4")
+        (sample(name, 1096, 1024), torch.randn(tokens, 1024))
+        for name in ("int4", "gptq4", "desc_act4", "awq", "nf4")
         for tokens in (1, 9)
     ]
     alone = [weight(x) for weight, x in cases]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import struct
 
 import torch
@@ -20,6 +21,9 @@ _pack_call = struct.Struct("4q" + "Pq" * 2).pack
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _DONE, _DONE_IN_INTEGERS, _DECLINED, _BAD_SHAPE, _BAD_GROUP, _NO_MEMORY = range(6)
 
+# The weight's C structure, the result's shape, the tokens, their type, and the bytes of the input and the result.
+Job = tuple[bytes, tuple[int, ...], int, int, int, int]
+
 
 class NativeKernel:
     def __init__(self, loaded: ctypes.CDLL) -> None:
@@ -30,17 +34,23 @@ class NativeKernel:
 
     def multiply(self, x: Tensor, weight: PackedWeight, shape: tuple[int, ...]) -> Tensor | None:
         """`x @ weight.T`, of this shape, or None where BLAS on expanded tiles would be faster."""
-        x = x.contiguous()
+        job, _alive = describe_job(x, weight, shape)
+        out = self.run(x.contiguous(), job)
+        if isinstance(out, int):
+            _check(out, weight)
+            return None
+        return out
+
+    def run(self, x: Tensor, job: Job) -> Tensor | int:
+        """The product for the contiguous input that the job describes, or the status that says why there is none."""
+        described, shape, tokens, dtype, x_bytes, out_bytes = job
         out = x.new_empty(shape)
         method = min(self.method, Method.AVX2_FLOATS) if state.options.strict else self.method
-        sizes = method, torch.get_num_threads(), x.numel() // weight.inputs, _TYPES[x.dtype]
-        described, _alive = _describe(weight)
-        status = self.library.devshim_multiply(
-            described, _pack_call(*sizes, x.data_ptr(), x.nbytes, out.data_ptr(), out.nbytes)
-        )
+        team = torch.get_num_threads()
+        call = _pack_call(method, team, tokens, dtype, x.data_ptr(), x_bytes, out.data_ptr(), out_bytes)
+        status: int = self.library.devshim_multiply(described, call)
         if status > _DONE_IN_INTEGERS:
-            _check(status, weight)
-            return None
+            return status
         if status == _DONE_IN_INTEGERS and not self._said_rounding:
             self._said_rounding = True
             say_once(
@@ -66,6 +76,12 @@ def kernel() -> NativeKernel | None:
     except library.UnavailableError as error:
         say_once(f"quantized layers run in plain torch, which is slow, since {error}; {library.WAY_OUT}")
         return None
+
+
+def describe_job(x: Tensor, weight: PackedWeight, shape: tuple[int, ...]) -> tuple[Job, list[Tensor]]:
+    described, alive = _describe(weight)
+    tokens = x.numel() // weight.inputs
+    return (described, shape, tokens, _TYPES[x.dtype], x.nbytes, math.prod(shape) * x.element_size()), alive
 
 
 def _describe(weight: PackedWeight) -> tuple[bytes, list[Tensor]]:

@@ -12,23 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from devshim.kernels import formats, product
+from devshim.kernels import formats, product, repeats
 from devshim.kernels.weight import PackedWeight
 
 _library = torch.library.Library("devshim", "FRAGMENT")
 
 
-def _needs_dispatcher(x: Tensor) -> bool:
-    """At one token on the CPU, the dispatcher would add a sixth to the time. It is skipped if nothing looks on."""
+def _is_watched() -> bool:
+    """Whether a compiler, a tracer or a mode must see the operator."""
     return bool(
         torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or not x.is_cpu
-        or x.requires_grad
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     )
+
+
+def _is_traced_before_dispatch() -> bool:
+    """A repeat need not ask, since its guard notices."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
 def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight]) -> Callable[..., Tensor]:
@@ -57,9 +59,18 @@ def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight
     torch.library.register_autograd(f"devshim::{name}", backward, setup_context=remember, lib=_library)
 
     def linear(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
-        if _needs_dispatcher(x):
+        """At one token on the CPU, the dispatcher would add a sixth to the time. It is skipped where it can be."""
+        if transposed or _is_watched():
             return operator(x, transposed, *weight)
-        return product.multiply(x, describe(*weight), transposed)
+        out = repeats.repeat(describe, x, weight)
+        if out is not None:
+            return out
+        if type(x) is not Tensor or not x.is_cpu or x.requires_grad or _is_traced_before_dispatch():
+            return operator(x, transposed, *weight)
+        described = describe(*weight)
+        out = product.multiply(x, described)
+        repeats.remember(described, x, weight, out)
+        return out
 
     linear.__name__ = name
     return linear

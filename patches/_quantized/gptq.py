@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -42,8 +43,9 @@ def _add_product(
     half_inputs: int | None = None,
 ) -> None:
     """One name has had three signatures: with float zeros, with a group size, and with `g_idx`."""
-    x = x.float()
-    if zeros.is_floating_point():
+    if x.dtype is not torch.float32:
+        x = x.float()
+    if zeros.dtype.is_floating_point:
         # The weight is scale * value - zero.
         no_zeros = qweight.new_zeros((1, qweight.shape[-1] * bits // 32))
         result = operators.gptq_linear(x, False, qweight, scales.reshape(1, -1), no_zeros, None, bits, -1, "v2")
@@ -52,10 +54,12 @@ def _add_product(
         result = _with_group_list(x, qweight, scales, zeros, groups, bits, zero_format)
     else:
         result = operators.gptq_linear(x, False, qweight, scales, zeros, None, bits, groups, zero_format)
-    if out.numel() != result.numel():
-        shapes = f"has the shape {list(out.shape)}, and the product has {list(result.shape)}"
-        raise DevshimError(located(f"GPTQ layer: the output {shapes}; allocate one row for each input row"))
-    out.add_(result if result.shape == out.shape else result.reshape(out.shape))
+    if out.shape != result.shape:
+        if out.numel() != result.numel():
+            shapes = f"has the shape {list(out.shape)}, and the product has {list(result.shape)}"
+            raise DevshimError(located(f"GPTQ layer: the output {shapes}; allocate one row for each input row"))
+        result = result.reshape(out.shape)
+    out.add_(result)
 
 
 def _with_group_list(
@@ -66,11 +70,13 @@ def _with_group_list(
     size = -(-inputs // groups)
     if inputs % groups and -(-inputs // (power := 1 << (size - 1).bit_length())) == groups:
         size = power
-    fused = g_idx.numel() // inputs
+    if g_idx.dtype is not torch.int32:
+        g_idx = g_idx.int()
+    fused = math.prod(g_idx.shape) // inputs
     if fused <= 1:
-        return operators.gptq_linear(x, False, qweight, scales, qzeros, g_idx.int(), bits, size, zero_format)
+        return operators.gptq_linear(x, False, qweight, scales, qzeros, g_idx, bits, size, zero_format)
     # Fused attention puts three layers side by side, each with its own g_idx.
-    layers = zip(*(part.chunk(fused, -1) for part in (qweight, scales, qzeros, g_idx.int())), strict=True)
+    layers = zip(*(part.chunk(fused, -1) for part in (qweight, scales, qzeros, g_idx)), strict=True)
     return torch.cat([operators.gptq_linear(x, False, *layer, bits, size, zero_format) for layer in layers], -1)
 
 
