@@ -81,6 +81,7 @@ AVX512 INLINE void dot_one_row(const Rounded *x, int bits, Span span, float *tot
         for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
             const uint8_t *run = packed + input * bits / 8;
             uintptr_t ahead = (uintptr_t)packed + MOST_OUTPUTS * (stride + input * bits / 8) + AHEAD;
+            prefetch_page(ahead);
             dot_run(x, bits, 0, 1, MOST_OUTPUTS, 0, input, run, stride, ahead, sums);
         }
         UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[done + o] = _mm512_reduce_add_ps(sums[o][0]);
