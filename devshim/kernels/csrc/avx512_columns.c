@@ -81,15 +81,32 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int is_awq, int size, int pai
     *upcoming = next;
 }
 
+/* These fill all the registers. Each has a function of its own, or GCC keeps what they share and spills their sums. */
+#define DEFINE_TALL_TILE(name, is_awq, first)                                                                          \
+    AVX512 __attribute__((noinline)) static void name(const Rounded *x, int64_t at, const Block *block, float *totals, \
+                                                      int64_t apart, Upcoming *next) {                                 \
+        int size = (int)x->block;                                                                                      \
+        if (!is_paired(x)) multiply_tile(x, is_awq, size, 0, MOST_ROWS, 2, first, at, block, totals, apart, next);     \
+        else if (size == 128) multiply_tile(x, is_awq, 128, 1, MOST_ROWS, 2, first, at, block, totals, apart, next);   \
+        else multiply_tile(x, is_awq, size, 1, MOST_ROWS, 2, first, at, block, totals, apart, next);                   \
+    }
+DEFINE_TALL_TILE(gptq_front, 0, 0)
+DEFINE_TALL_TILE(gptq_back, 0, 2)
+DEFINE_TALL_TILE(awq_front, 1, 0)
+DEFINE_TALL_TILE(awq_back, 1, 2)
+
 AVX512 INLINE void multiply_rows(const Rounded *x, int is_awq, int size, int64_t at, const Block *block, float *totals,
                                  int64_t apart, Upcoming *next) {
     for (int64_t left = x->rows, rows = 0; left > 0; left -= rows, at += rows, totals += rows * apart) {
         if (left == 1) multiply_tile(x, is_awq, size, 0, rows = 1, PARTS, 0, at, block, totals, apart, next);
         else if (left < 4) multiply_tile(x, is_awq, size, 0, rows = 2, PARTS, 0, at, block, totals, apart, next);
-        else UNROLLED for (int first = 0; first < PARTS; first += 2) {
-            if (left < 8) multiply_tile(x, is_awq, size, 0, rows = 4, 2, first, at, block, totals, apart, next);
-            else if (is_paired(x)) multiply_tile(x, is_awq, size, 1, rows = 8, 2, first, at, block, totals, apart, next);
-            else multiply_tile(x, is_awq, size, 0, rows = 8, 2, first, at, block, totals, apart, next);
+        else if (left < MOST_ROWS) {
+            UNROLLED for (int first = 0; first < PARTS; first += 2)
+                multiply_tile(x, is_awq, size, 0, rows = 4, 2, first, at, block, totals, apart, next);
+        } else {
+            rows = MOST_ROWS;
+            (is_awq ? awq_front : gptq_front)(x, at, block, totals, apart, next);
+            (is_awq ? awq_back : gptq_back)(x, at, block, totals, apart, next);
         }
     }
 }
