@@ -24,12 +24,13 @@ AVX2 static const uint8_t *list_scales(const Weight *weight, int64_t first, int6
         }
     } else if (w->nested_codes.bytes) {
         float offset = float_of(load_word(w->nested_offset.data));
+        const uint8_t *codes = w->nested_codes.data + first;
         for (int64_t i = 0; i < count;) {
             int64_t nest = (first + i) / NESTED_BLOCK, stop = smaller((nest + 1) * NESTED_BLOCK - first, count);
             float scale = float_of(load_word(w->scales.data + 4 * nest));
-            for (int64_t ahead = i; ahead < stop; ahead += 64) prefetch(w->nested_codes.data, first + count + ahead);
+            for (int64_t ahead = i; ahead < stop; ahead += 64) prefetch(codes, count + ahead);
             UNROLLED for (; i < stop; i++)
-                scales[i] = float_of(load_word(w->nested_table.data + 4 * w->nested_codes.data[first + i])) * scale + offset;
+                scales[i] = float_of(load_word(w->nested_table.data + 4 * codes[i])) * scale + offset;
         }
     } else {
         for (int64_t i = 0; i < count; i += 16) prefetch_far(w->scales.data, 4 * (first + 2 * count + i));

@@ -28,7 +28,8 @@ AVX2 static void find_starts(const Rounded *x, int64_t row) {
     __m256i weight = _mm256_set1_epi16(x->w->bits == 4 ? -8 : 0);
     for (int64_t input = 0, at = row; input < x->w->inputs; input += x->block, at += x->block_stride) {
         __m256i start = input % LONGEST_RUN ? load(start_of_run(x, input, row)) : _mm256_setzero_si256();
-        for (int64_t i = 0; i < x->block; i += 16) start = add_products(start, weight, load(x->values + at * x->block + i));
+        for (int64_t i = 0; i < x->block; i += 16)
+            start = add_products(start, weight, load(x->values + at * x->block + i));
         store(start_of_run(x, input, row), start);
     }
 }

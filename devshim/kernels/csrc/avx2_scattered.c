@@ -63,7 +63,8 @@ AVX2 INLINE void add_slice(int bits, const uint8_t *words, int64_t stride, int64
             __m256 value = _mm256_set1_ps(inputs->value);
             const float *own = scales + inputs->first_scale;
             UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) {
-                __m256i whole = field < fields - 1 ? _mm256_and_si256(lanes[v], mask) : _mm256_srli_epi32(lanes[v], 32 - bits);
+                __m256i whole = field < fields - 1 ? _mm256_and_si256(lanes[v], mask)
+                                                   : _mm256_srli_epi32(lanes[v], 32 - bits);
                 sums[v] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(whole) * value, _mm256_loadu_ps(own + 8 * v), sums[v]);
             }
         }
@@ -113,7 +114,8 @@ AVX2 static int is_even_enough(const float *x, int64_t count) {
 AVX2 static void list_inputs(const Weight *w, const float *x, Input *inputs, float *group_sums) {
     int fields = 32 / (int)w->bits;
     float factors[16];
-    for (int field = 0; field < fields; field++) factors[field] = field < fields - 1 ? 1.0f / (float)(1 << w->bits * field) : 1;
+    for (int field = 0; field < fields; field++)
+        factors[field] = field < fields - 1 ? 1.0f / (float)(1 << w->bits * field) : 1;
     memset(group_sums, 0, (size_t)divide_up(w->inputs, w->group_size) * sizeof *group_sums);
     const uint8_t *groups = w->groups.data;
     for (int64_t i = 0, count = w->inputs; i < count; i++) {

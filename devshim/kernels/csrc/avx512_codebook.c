@@ -8,7 +8,8 @@
 enum { BLOCK = 2 * PIECE, MOST_ROWS = 4, AHEAD = 2048 };
 
 /* `outputs` outputs, from number `first` of the codes on. */
-AVX512 INLINE void dot_rows(const Rounded *x, int rows, int outputs, int64_t row, int first, Codes codes, float *totals) {
+AVX512 INLINE void dot_rows(const Rounded *x, int rows, int outputs, int64_t row, int first, Codes codes,
+                            float *totals) {
     /* The shuffle reads five bits of each lane, so the table is there twice. */
     const __m512i table = _mm512_broadcast_i64x4(load(codes.table));
     int64_t blocks = x->w->inputs / BLOCK, apart = x->block_stride;
@@ -26,7 +27,8 @@ AVX512 INLINE void dot_rows(const Rounded *x, int rows, int outputs, int64_t row
                 prefetch_far((const void *)ahead, 0);
                 lanes[o] = held(load_wide(codes.packed + 64 * at));
                 __m128 second = _mm_set_ss(float_of(load_word(codes.scales + 8 * at + 4)));
-                scales[o] = _mm512_mask_broadcastss_ps(_mm512_set1_ps(float_of(load_word(codes.scales + 8 * at))), 0xff00, second);
+                scales[o] = _mm512_set1_ps(float_of(load_word(codes.scales + 8 * at)));
+                scales[o] = _mm512_mask_broadcastss_ps(scales[o], 0xff00, second);
             }
             UNROLLED for (int field = 0; field < 4; field += 2) {
                 __m512i fronts[CODEBOOK_OUTPUTS], backs[CODEBOOK_OUTPUTS];

@@ -4,7 +4,7 @@
 #if HAS_AVX2_KERNELS
 #include "avx512.h"
 
-enum { MOST_COLUMNS_PER_TASK = 2048, PARTS = STRIP / 16, MOST_ROWS = 8 };
+enum { MOST_COLUMNS_PER_TASK = 1024, PARTS = STRIP / 16, MOST_ROWS = 8 };
 
 typedef struct {
     const Rounded *x;
@@ -37,7 +37,8 @@ AVX512 INLINE void unpack(int is_awq, int parts, int first, const uint8_t *line,
 }
 
 AVX512 INLINE void multiply_tile(const Rounded *x, int is_awq, int size, int paired, int rows, int parts, int first,
-                                 int64_t at, const Block *block, float *totals, int64_t row_stride, Upcoming *upcoming) {
+                                 int64_t at, const Block *block, float *totals, int64_t row_stride,
+                                 Upcoming *upcoming) {
     Upcoming next = *upcoming;
     const int16_t *values = x->values + at * size;
     const Terms *terms = x->terms + at;
@@ -200,6 +201,7 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
 static enum Status multiply(const Rounded *x) {
     int64_t outputs = x->w->outputs, threads = x->call->threads;
     Job job = {x, even_width(outputs, MOST_COLUMNS_PER_TASK, threads)};
+    if (x->w->layout == AWQ) job.width += job.width % (2 * STRIP); /* Whole cache lines. */
     return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, x->rows * (job.width + 16) * 4);
 }
 

@@ -57,7 +57,8 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int par
         UNROLLED for (int p = 0; p < parts; p++) {
             float *total = totals + r * STRIP + 16 * (first + p);
             __m512 scale = _mm512_loadu_ps(panel->scales + 2 * (first + p)) * _mm512_set1_ps(terms[r].step);
-            _mm512_storeu_ps(total, _mm512_fmadd_ps(_mm512_cvtepi32_ps(held(sums[r][p])), scale, _mm512_loadu_ps(total)));
+            __m512 sum = _mm512_cvtepi32_ps(held(sums[r][p]));
+            _mm512_storeu_ps(total, _mm512_fmadd_ps(sum, scale, _mm512_loadu_ps(total)));
         }
     *upcoming = next;
 }

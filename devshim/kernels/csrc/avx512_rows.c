@@ -89,7 +89,8 @@ AVX512 INLINE void dot_one_row(const Rounded *x, int bits, Span span, float *tot
 }
 
 /* BAND outputs use a run of the rows while that is in the L1 cache. */
-AVX512 INLINE void dot_band(const Rounded *x, int bits, int paired, int rows, int64_t row, int64_t first, float *totals) {
+AVX512 INLINE void dot_band(const Rounded *x, int bits, int paired, int rows, int64_t row, int64_t first,
+                            float *totals) {
     const Weight *w = x->w;
     int64_t stride = w->inputs * bits / 8;
     int outputs = rows > 2 ? 2 : MOST_OUTPUTS;

@@ -91,7 +91,8 @@ AVX512 static void add_part(const Rounded *x, Part part, float *totals, void *su
     int64_t size = x->block, last = (w.layout == AWQ ? size / AWQ_STREAMS : size / 8 / GPTQ_STREAMS) - 1;
     for (int64_t input = part.first_input; input < part.stop_input; input += size)
         for (int64_t row = 0; row < x->rows; row++) {
-            int64_t at = input / size * x->block_stride + row, entry = input / w.group_size * w.outputs + part.span.first;
+            int64_t at = input / size * x->block_stride + row;
+            int64_t entry = input / w.group_size * w.outputs + part.span.first;
             Block block = {&w, x->values + at * size, size, input, entry, x->terms[at], part.span,
                            totals + row * part.span.count, sums};
             if (!last) {
