@@ -5,20 +5,15 @@
 #if HAS_AVX2_KERNELS
 #include <stdlib.h>
 
-#include "panels.h"
+#include "scattered.h"
 
-/* A task takes LINES lines of words at a time, in slices whose scales stay in the L1 cache. */
-enum { SLICE_VECTORS = 4, SLICE = 8 * SLICE_VECTORS, LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 19 };
+/* A task takes LINES lines of words at a time. */
+enum { SLICE_VECTORS = SLICE / 8, LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 19 };
 
 /* Zero points are taken off the totals, which loses digits next to an input this many times the usual. */
 static const float OUTLIER_LIMIT = 4096.0f;
 /* Inputs are divided by up to 2^28, and must stay normal numbers. */
 static const float SMALLEST_USUAL = 0x1p-60f;
-
-typedef struct {
-    float value; /* Divided by the place value of its field, so that a mask is enough to take that from its word. */
-    uint32_t first_scale;
-} Input;
 
 typedef struct {
     const Weight *w;
@@ -27,6 +22,8 @@ typedef struct {
     const float *group_sums;
     int64_t width;
 } Job;
+
+INLINE int uses_avx512(const Call *call, int64_t bits) { return call->method >= AVX512_INTEGERS && bits <= 4; }
 
 /* Lists the scales as [slice][group][output], and starts the totals at what the zero points take off. */
 AVX2 INLINE void list_scales(const Job *job, int bits, Span span, float *scales, float *totals) {
@@ -84,9 +81,13 @@ AVX2 INLINE void add_span(const Job *job, int bits, Span span, float *totals) {
         /* After the last lines come the first of the next task. */
         int64_t onward = line + LINES < lines ? LINES * stride : span.count * 4 - line * stride;
         Upcoming next = {(uintptr_t)words + onward, stride, span.count / 16, 0, LINES * span.count / 16};
-        for (int64_t done = 0; done < span.count; done += SLICE)
-            add_slice(bits, words + 4 * done, stride, smaller(LINES, lines - line), job->inputs + line * 32 / bits,
-                      scales + done * groups, totals + done, &next);
+        const Input *inputs = job->inputs + line * 32 / bits;
+        for (int64_t done = 0, count = smaller(LINES, lines - line); done < span.count; done += SLICE) {
+            const float *own = scales + done * groups;
+            if (uses_avx512(job->call, bits))
+                add_slice_avx512(bits, words + 4 * done, stride, count, inputs, own, totals + done, &next);
+            else add_slice(bits, words + 4 * done, stride, count, inputs, own, totals + done, &next);
+        }
     }
 }
 
@@ -111,11 +112,12 @@ AVX2 static int is_even_enough(const float *x, int64_t count) {
     return usual >= SMALLEST_USUAL && float_of((uint32_t)peak) < OUTLIER_LIMIT * usual;
 }
 
-AVX2 static void list_inputs(const Weight *w, const float *x, Input *inputs, float *group_sums) {
+/* For AVX2, an input is divided by the place value of its field, so that a mask is enough to take that from a word. */
+AVX2 static void list_inputs(const Weight *w, const Call *call, const float *x, Input *inputs, float *group_sums) {
     int fields = 32 / (int)w->bits;
     float factors[16];
     for (int field = 0; field < fields; field++)
-        factors[field] = field < fields - 1 ? 1.0f / (float)(1 << w->bits * field) : 1;
+        factors[field] = field < fields - 1 && !uses_avx512(call, w->bits) ? 1.0f / (float)(1 << w->bits * field) : 1;
     memset(group_sums, 0, (size_t)divide_up(w->inputs, w->group_size) * sizeof *group_sums);
     const uint8_t *groups = w->groups.data;
     for (int64_t i = 0, count = w->inputs; i < count; i++) {
@@ -134,7 +136,7 @@ AVX2 enum Status multiply_scattered(const Weight *w, const Call *call) {
     for (int64_t i = 0; i < w->inputs; i += 8) _mm256_storeu_ps(x + i, load_eight(call->x.data, call->type, i));
     enum Status status = DECLINED;
     if (is_even_enough(x, w->inputs)) {
-        list_inputs(w, x, inputs, group_sums);
+        list_inputs(w, call, x, inputs, group_sums);
         Job job = {w, call, inputs, group_sums, even_width(w->outputs, most, call->threads)};
         int64_t scratch_bytes = (groups + 1) * job.width * 4;
         status = run_tasks(multiply_span, &job, count_spans(w->outputs, job.width), call->threads, scratch_bytes);
