@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 CHATGLM_LIKE = HERE.parent / "tests/quantized_code/chatglm_like.py"
 # Inputs and outputs. The first four are ChatGLM's, and the rest are those that ChatGLM2 and 3 add.
 SHAPES = [(4096, 4096), (4096, 12288), (4096, 16384), (16384, 4096), (4096, 4608), (4096, 27392), (13696, 4096)]
-ROUNDS = {1: 25, 8: 8, 256: 2}
+ROUNDS = {1: 40, 8: 16, 256: 3}
 # Each contender rotates over this many bytes of weights, which is more than the cache holds.
 ROTATION = 100 * 2**20
 GROUP = 128
@@ -181,11 +181,12 @@ def measure(module, inputs, outputs, rounds):
 
 
 def time_bitsandbytes(inputs, outputs):
-    """Its own CPU path, computing in float32 (its default) and in float16."""
+    """Its own CPU paths: inference in float32 (its default) and in float16, and training, which expands the weight."""
     import torch
 
     devshim.unpatch()
     layers = {dtype: in_turn([nf4_layer(inputs, outputs, dtype).eval()]) for dtype in (torch.float32, torch.float16)}
+    layers["training"] = in_turn([nf4_layer(inputs, outputs, torch.float32).train()])
     return list(race(layers, torch.randn(1, inputs).half(), 2).values())
 
 
@@ -218,7 +219,8 @@ def report(times, bitsandbytes):
         slower = (versus(other, other / ms["NF4"], other >= 20 * ms["NF4"]) for other in own)
         rows.append([f"{inputs} to {outputs}", *cells, f"{ms['NF4']:.3g}", *slower])
     title = "One token. Targets: at most 1.5x the time of reading the weight, and 20x the speed of bitsandbytes."
-    table(title, ["Layer", "Read int4", "int4", "Read int8", "int8", "NF4", "bnb float32", "bnb float16"], rows)
+    head = ["Layer", "Read int4", "int4", "Read int8", "int8", "NF4", "bnb float32", "bnb float16", "bnb training"]
+    table(title, head, rows)
 
 
 def main():
