@@ -112,9 +112,6 @@ INLINE void prefetch_far(const void *base, int64_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
 }
 
-/* Finding a page takes longer than fetching a line, most of all in a virtual machine. */
-INLINE void prefetch_page(uintptr_t stream) { prefetch_far((const void *)stream, 32768); }
-
 AVX2 INLINE __m256i load(const void *at) { return _mm256_loadu_si256(at); }
 AVX2 INLINE void store(void *at, __m256i value) { _mm256_storeu_si256(at, value); }
 AVX2 INLINE __m256i broadcast_pair(const int16_t *at) { return _mm256_set1_epi32((int)load_word((const uint8_t *)at)); }

@@ -41,9 +41,14 @@ AVX512 INLINE void dot_run(const Rounded *x, int bits, int paired, int rows, int
     for (int64_t block = 0, step = x->block_stride * BLOCK; block < blocks; block++, packed += BLOCK * bits / 8) {
         __m512i fields[MOST_OUTPUTS][4];
         UNROLLED for (int o = 0; o < outputs; o++) {
-            UNROLLED for (int line = 0; line < bits / 4; line++, ahead += 64) {
+            UNROLLED for (int line = 0; line < bits / 4; line++) {
+                if (rows == 1) {
+                    prefetch((const void *)ahead, o * stride + block * BLOCK * bits / 8 + 64 * line);
+                    continue;
+                }
                 prefetch_far((const void *)ahead, 0);
-                if (rows > 1) prefetch(packed, (o + outputs) * stride + 64 * line);
+                prefetch(packed, (o + outputs) * stride + 64 * line);
+                ahead += 64;
             }
             unpack(packed + o * stride, bits, fields[o]);
             if (paired) own[o] = add_dot(own[o], fields[o][0], fields[o][1]);
@@ -71,20 +76,23 @@ AVX512 INLINE void dot_run(const Rounded *x, int bits, int paired, int rows, int
     }
 }
 
-/* One row waits for memory, so it prefetches only a little ahead. */
+/* One row waits for memory. Outputs that are APART from each other make four unbroken streams, which read fastest. */
 AVX512 INLINE void dot_one_row(const Rounded *x, int bits, Span span, float *totals) {
+    enum { APART = OUTPUTS_PER_TASK / MOST_OUTPUTS };
     int64_t inputs = x->w->inputs, stride = inputs * bits / 8;
-    for (int64_t done = 0; done < span.count; done += MOST_OUTPUTS) {
+    for (int64_t done = 0; done < APART; done++) {
         const uint8_t *packed = x->w->packed.data + (span.first + done) * stride;
         __m512 sums[MOST_OUTPUTS][MOST_ROWS];
         UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) sums[o][0] = _mm512_setzero_ps();
         for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
             const uint8_t *run = packed + input * bits / 8;
-            uintptr_t ahead = (uintptr_t)packed + MOST_OUTPUTS * (stride + input * bits / 8) + AHEAD;
-            prefetch_page(ahead);
-            dot_run(x, bits, 0, 1, MOST_OUTPUTS, 0, input, run, stride, ahead, sums);
+            uintptr_t ahead = (uintptr_t)run + AHEAD;
+            /* Where a stream ends, that of the next task begins. */
+            if (done * stride + input * bits / 8 + AHEAD >= APART * stride)
+                ahead += (OUTPUTS_PER_TASK - APART) * stride;
+            dot_run(x, bits, 0, 1, MOST_OUTPUTS, 0, input, run, APART * stride, ahead, sums);
         }
-        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[done + o] = _mm512_reduce_add_ps(sums[o][0]);
+        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[done + o * APART] = _mm512_reduce_add_ps(sums[o][0]);
     }
 }
 
