@@ -87,9 +87,9 @@ def test_layers_that_are_split_into_many_tasks(kernel, name, outputs, inputs, gr
 @pytest.mark.parametrize(("inputs", "block"), [(2304, 64), (1216, 64), (1152, 256), (1280, 4096)])
 def test_a_codebook_in_integers_adds_little_to_float16s_own_error(kernel, name, inputs, block):
     weight = sample(name, 203, inputs, block)
-    for tokens in (*range(1, 10), 23):
+    for tokens in (*range(1, 10), 23, 200, 301):
         x = torch.randn(tokens, inputs).half()
-        x[-1] = weight.matrix[tokens].sign()
+        x[-1] = weight.matrix[tokens % len(weight.matrix)].sign()
         x[0, 5] = 1 if tokens % 2 else 3e4
         for found, expected in zip(weight(x), x.double() @ weight.matrix.T, strict=True):
             assert relative_error(found, expected) < relative_error(expected.half(), expected) + 1e-4, tokens

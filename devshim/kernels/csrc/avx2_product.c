@@ -8,14 +8,14 @@
 
 /* Up to these, unpacking each weight where it is used costs less than writing it to a panel. */
 enum { MOST_ROW_TOKENS = 12, MOST_STREAM_TOKENS = 2, MOST_AVX512_TOKENS = 16 };
-/* Above this, BLAS on expanded tiles is faster. */
-enum { MOST_CODEBOOK_TOKENS = 64 };
+/* Above this, BLAS on expanded tiles is about as fast, and rounds nothing. */
+enum { MOST_AVX2_CODEBOOK_TOKENS = 256 };
 
 static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t block) {
     int64_t tokens = call->tokens;
     if (w->layout == CODEBOOK) {
-        if (tokens > MOST_CODEBOOK_TOKENS) return NULL;
-        return block == PIECE ? &AVX2_CODEBOOK : &AVX512_CODEBOOK;
+        if (block != PIECE) return &AVX512_CODEBOOK;
+        return tokens <= MOST_AVX2_CODEBOOK_TOKENS ? &AVX2_CODEBOOK : NULL;
     }
     if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
         if (!is_input_major(w) && block == LARGEST_BLOCK) return &AVX512_ROWS;
