@@ -27,6 +27,8 @@ typedef struct {
     const Call *call;
     const struct Kernel *kernel;
     int64_t first_token, tokens, rows, block, run;
+    /* Whether several streams may be prefetched into the L1 cache: see prefetch_far. */
+    int streams_fit_l1;
     /* With desc_act, the inputs sorted by group. Rows are then in this order. */
     const int32_t *by_group;
     /* Which of a block's inputs is at each of its places. */

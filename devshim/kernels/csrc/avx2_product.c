@@ -2,6 +2,7 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
+#include <cpuid.h>
 #include <stdlib.h>
 
 #include "codebook.h"
@@ -10,6 +11,18 @@
 enum { MOST_ROW_TOKENS = 12, MOST_STREAM_TOKENS = 2, MOST_AVX512_TOKENS = 16 };
 /* Above this, BLAS on expanded tiles is about as fast, and rounds nothing. */
 enum { MOST_AVX2_CODEBOOK_TOKENS = 256 };
+
+/* Zen 5 has 48 KiB, and Zen 4 has 32. Intel's processors give 0 here. */
+static int has_large_l1(void) {
+    static int known = -1; /* A virtual machine traps cpuid, which takes longer than a small product. */
+    int kib = __atomic_load_n(&known, __ATOMIC_RELAXED);
+    if (kib < 0) {
+        unsigned a, b, c, d;
+        kib = __get_cpuid(0x80000005, &a, &b, &c, &d) ? (int)(c >> 24) : 0;
+        __atomic_store_n(&known, kib, __ATOMIC_RELAXED);
+    }
+    return kib >= 48;
+}
 
 static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t block) {
     int64_t tokens = call->tokens;
@@ -62,7 +75,7 @@ enum Status multiply_integers(const Weight *w, const Call *call) {
     if (!block || w->outputs < STRIP || (is_input_major(w) && w->outputs % 8)) return DECLINED;
     const Kernel *kernel = choose_kernel(w, call, block);
     if (!kernel) return DECLINED;
-    Rounded x = {.w = w, .call = call, .kernel = kernel, .block = block};
+    Rounded x = {.w = w, .call = call, .kernel = kernel, .block = block, .streams_fit_l1 = has_large_l1()};
     x.run = kernel->has_long_runs ? LONGEST_RUN : block;
     for (int place = 0; place < block; place++) x.order[place] = (uint8_t)kernel->input_at(w, place);
     if (!w->groups.bytes) return multiply_in_batches(&x);

@@ -5,7 +5,7 @@
 #include "avx512.h"
 #include "streams.h"
 
-enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8 };
+enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD_FROM_L2 = 512 };
 
 /* One block of one row, and where its outputs' scales and zero points are. */
 typedef struct {
@@ -44,6 +44,7 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
         __m512i raised = _mm512_setzero_si512(); /* Masking a field where it lies saves a shift. */
         UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
             prefetch_far(words, s * apart + ahead);
+            prefetch(words, s * apart + AHEAD_FROM_L2);
             __m512i halves[2] = {held(load_wide(words + s * apart))};
             halves[1] = _mm512_srli_epi16(halves[0], 8);
             UNROLLED for (int i = 0; i < 2; i++) {
