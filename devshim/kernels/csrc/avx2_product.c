@@ -32,8 +32,8 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
     }
     if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
         if (!is_input_major(w) && block == LARGEST_BLOCK) return &AVX512_ROWS;
-        if (is_input_major(w) && w->bits == 4 && !is_scattered(w))
-            return tokens > 1 ? &AVX512_COLUMNS : &AVX512_STREAMS;
+        if (w->bits == 4 && is_scattered(w)) return &AVX512_SORTED;
+        if (w->bits == 4 && is_input_major(w)) return tokens > 1 ? &AVX512_COLUMNS : &AVX512_STREAMS;
     }
     if (is_input_major(w)) return tokens <= MOST_STREAM_TOKENS && !is_scattered(w) ? &AVX2_STREAMS : &PANELS;
     return tokens <= MOST_ROW_TOKENS && block >= 64 ? &AVX2_ROWS : &PANELS;

@@ -56,12 +56,16 @@ AVX512 INLINE __m512i join(__m256i low, __m256i high) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
+/* The 16-bit lanes of one half of each vector, in turn. */
+AVX512 INLINE __m512i alternate_lanes(__m512i front, __m512i back, int half) {
+    const __m512i picks = _mm512_set_epi16(47, 15, 46, 14, 45, 13, 44, 12, 43, 11, 42, 10, 41, 9, 40, 8, /**/
+                                           39, 7, 38, 6, 37, 5, 36, 4, 35, 3, 34, 2, 33, 1, 32, 0);
+    return _mm512_permutex2var_epi16(front, _mm512_add_epi16(picks, _mm512_set1_epi16((short)(16 * half))), back);
+}
+
 /* A strip of two lines of AWQ, with the 16-bit halves of their words in turn. */
 AVX512 INLINE __m512i load_awq_pair(const uint8_t *line, int64_t stride) {
-    const __m512i alternate = _mm512_set_epi16(47, 15, 46, 14, 45, 13, 44, 12, 43, 11, 42, 10, 41, 9, 40, 8, /**/
-                                               39, 7, 38, 6, 37, 5, 36, 4, 35, 3, 34, 2, 33, 1, 32, 0);
-    return _mm512_permutex2var_epi16(_mm512_castsi256_si512(load(line)), alternate,
-                                     _mm512_castsi256_si512(load(line + stride)));
+    return alternate_lanes(_mm512_castsi256_si512(load(line)), _mm512_castsi256_si512(load(line + stride)), 0);
 }
 
 /* Field i of such a pair has columns 2i and 2i + 1 of every eight. This puts the 64 columns in order. */

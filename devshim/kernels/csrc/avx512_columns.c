@@ -2,23 +2,14 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "avx512.h"
+#include "columns.h"
 
-enum { MOST_COLUMNS_PER_TASK = 1024, PARTS = STRIP / 16, MOST_ROWS = 8 };
+enum { MOST_COLUMNS_PER_TASK = 1024, MOST_ROWS = 8 };
 
 typedef struct {
     const Rounded *x;
     int64_t width;
 } Job;
-
-/* One block of one strip. A line has 8 inputs: GPTQ's words, or four pairs from load_awq_pair. Part p of AWQ is field p
-   of those, and stays in their order of columns until the task ends. */
-typedef struct {
-    const uint8_t *lines;
-    int64_t stride;
-    __m512i zeros[PARTS];
-    __m512 scales[PARTS];
-} Block;
 
 /* The weights of `parts` vectors of 16 outputs, from vector `first` on, for each pair of a line's inputs. */
 AVX512 INLINE void unpack(int is_awq, int parts, int first, const uint8_t *line, int64_t stride, __m512i (*fields)[4]) {
@@ -112,22 +103,13 @@ AVX512 INLINE void multiply_rows(const Rounded *x, int is_awq, int size, int64_t
     }
 }
 
-AVX512 static void multiply_block(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
-                                  Upcoming *next) {
-    int size = (int)x->block, is_awq = x->w->layout == AWQ;
+AVX512 void multiply_block(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
+                           Upcoming *next) {
+    int size = (int)x->block, is_awq = x->w->layout == AWQ || is_scattered(x->w);
     if (is_awq && size == LARGEST_BLOCK) multiply_rows(x, 1, LARGEST_BLOCK, at, block, totals, row_stride, next);
     else if (is_awq) multiply_rows(x, 1, size, at, block, totals, row_stride, next);
     else if (size == LARGEST_BLOCK) multiply_rows(x, 0, LARGEST_BLOCK, at, block, totals, row_stride, next);
     else multiply_rows(x, 0, size, at, block, totals, row_stride, next);
-}
-
-/* All of the span's next block, in the order of storage. After the last comes the first of the next task. */
-INLINE Upcoming upcoming_block(const Rounded *x, Span span, int64_t input) {
-    const Weight *w = x->w;
-    int64_t inputs_per_line = w->layout == AWQ ? 1 : 8, run = divide_up(span.count * inputs_per_line, 128);
-    int64_t onward = (input + x->block) % w->inputs, first = span.first + (onward ? 0 : span.count);
-    uintptr_t start = (uintptr_t)w->packed.data + (onward * w->outputs + first * inputs_per_line) / 2;
-    return (Upcoming){start, w->outputs * inputs_per_line / 2, run, 0, run * x->block / inputs_per_line};
 }
 
 /* The reverse of order_awq_columns. */
@@ -141,17 +123,6 @@ AVX512 INLINE void deal_awq_columns(void *vectors) {
         v[2] = _mm512_permutex2var_epi64(a, odds, b), v[3] = _mm512_permutex2var_epi64(c, odds, d);
     }
     memcpy(vectors, v, sizeof v);
-}
-
-AVX512 INLINE void load_group(const Weight *w, int64_t entry, Block *block) {
-    prefetch(w->zeros.data, (entry + w->outputs) / 2);
-    UNROLLED for (int p = 0; p < PARTS; p++) {
-        int64_t at = entry + 16 * p;
-        prefetch(w->scales.data, (at + w->outputs) * type_size(w->scale_type));
-        block->zeros[p] = load_wide_zeros(w, at);
-        block->scales[p] = load_sixteen(w->scales.data, w->scale_type, at);
-    }
-    if (w->layout == AWQ) deal_awq_columns(block->zeros), deal_awq_columns(block->scales);
 }
 
 /* A cache line holds two strips of AWQ, so both are taken while it is at hand. */
@@ -172,8 +143,9 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
     int64_t row_stride = span.count + 16; /* The spare line keeps rows in other cache sets. */
     memset(totals, 0, (size_t)(x->rows * row_stride) * 4);
     for (int64_t input = 0, at = 0; input < w->inputs; input += x->block, at += x->block_stride) {
-        int64_t group = input / w->group_size;
-        Upcoming next = upcoming_block(x, span, input);
+        /* After the last block comes the first of the next task. */
+        int64_t group = input / w->group_size, onward = (input + x->block) % w->inputs;
+        Upcoming next = words_of_block(x, span.first + (onward ? 0 : span.count), span.count, onward);
         for (int64_t done = 0; done < span.count; done += STRIP) {
             int64_t first = span.first + done, is_second = done / STRIP % 2;
             Block block;
@@ -185,6 +157,7 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
                 block.lines = (const uint8_t *)pairs[is_second], block.stride = 4 * sizeof pairs[0][0];
             }
             load_group(w, group * w->outputs + first, &block);
+            if (w->layout == AWQ) deal_awq_columns(block.zeros), deal_awq_columns(block.scales);
             multiply_block(x, at, &block, totals + done, row_stride, &next);
         }
     }
@@ -205,9 +178,9 @@ static enum Status multiply(const Rounded *x) {
     return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, x->rows * (job.width + 16) * 4);
 }
 
-AVX512 static void prepare(const Rounded *x, int64_t row) {
+AVX512 void prepare_columns(const Rounded *x, int64_t row) {
     if (is_paired(x)) find_own_products(x, row, 4, 2);
 }
 
-const Kernel AVX512_COLUMNS = {multiply, input_in_pairs, prepare, .has_long_runs = 0};
+const Kernel AVX512_COLUMNS = {multiply, input_in_pairs, prepare_columns, .has_long_runs = 0};
 #endif
