@@ -31,14 +31,27 @@ def products_a_second():
         return list(map(float, subprocess.check_output(f"{folder}/peak").split()))
 
 
-def best_pass(one_pass, x, rounds, library):
+def best_pass(contender, x, rounds, library):
     """Milliseconds a layer: in all, and in the native kernel."""
-    passes = []
+    (one_pass, count), passes = contender, []
     for _ in range(rounds):
         library.seconds, start = 0.0, time.thread_time()
         one_pass(x)
         passes.append((time.thread_time() - start, library.seconds))
-    return [seconds * 1e3 / LAYERS for seconds in min(passes)]
+    return [seconds * 1e3 / count for seconds in min(passes)]
+
+
+def measure(tokens, layers, peaks, library):
+    x, rounds, count = torch.randn(tokens, SIZE).half(), quantized.ROUNDS[tokens], len(layers["int4"])
+    peer = quantized.onnxruntime_layers(SIZE, SIZE, count), count
+    reading = quantized.in_turn([quantized.reader(layer.weight.view(torch.float32)) for layer in layers["int4"]])
+    row = [f"{best_pass(contender, x, rounds, library)[0]:.3g}" for contender in (peer, reading)]
+    row += [f"{tokens * SIZE**2 / peak * 1e3:.3g}" for peak in peaks]
+    for name, each in layers.items():
+        if tokens == 1 or name != "NF4":
+            total, kernel = best_pass(quantized.in_turn(each), x, rounds, library)
+            row.append(f"{kernel:.3g} + {total - kernel:.2f}")
+    return row
 
 
 @torch.no_grad()
@@ -54,17 +67,11 @@ def main():
         "NF4": lambda: quantized.nf4_layer(SIZE, SIZE, torch.float16),
     }
     layers = {name: [make() for _ in range(LAYERS)] for name, make in makers.items()}
-    reading, _ = quantized.in_turn([quantized.reader(layer.weight.view(torch.float32)) for layer in layers["int4"]])
-    peer, peaks, rows = quantized.onnxruntime_layers(SIZE, SIZE, LAYERS), products_a_second(), []
-    for tokens, rounds in quantized.ROUNDS.items():
-        x = torch.randn(tokens, SIZE).half()
-        row = [f"{best_pass(one_pass, x, rounds, library)[0]:.3g}" for one_pass in (peer, reading)]
-        row += [f"{tokens * SIZE**2 / peak * 1e3:.3g}" for peak in peaks]
-        for name, each in layers.items():
-            if tokens == 1 or name != "NF4":
-                total, kernel = best_pass(quantized.in_turn(each)[0], x, rounds, library)
-                row.append(f"{kernel:.3g} + {total - kernel:.2f}")
-        rows.append([str(tokens), *row])
+    peaks = products_a_second()
+    rows = [[str(tokens), *measure(tokens, layers, peaks, library)] for tokens in quantized.ROUNDS]
+    # One layer stays in the last cache, so what is left of its time is not the memory's.
+    cached = {name: each[:1] for name, each in layers.items()}
+    rows.insert(1, ["1, from the cache", *measure(1, cached, peaks, library)])
     head = ["Tokens", "MatMulNBits", "Reading", "Multiplying, 16 bits", "8 bits", *layers]
     quantized.table(f"Milliseconds, {SIZE} to {SIZE}. devshim's are the kernel's + Python's.", head, rows)
 

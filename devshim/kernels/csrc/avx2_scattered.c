@@ -8,7 +8,7 @@
 #include "scattered.h"
 
 /* A task takes LINES lines of words at a time. */
-enum { SLICE_VECTORS = SLICE / 8, LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 19 };
+enum { SLICE_VECTORS = SLICE / 8, LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 18 };
 
 /* Zero points are taken off the totals, which loses digits next to an input this many times the usual. */
 static const float OUTLIER_LIMIT = 4096.0f;
