@@ -219,7 +219,8 @@ def test_the_plain_kernel_holds_one_tile_and_needs_no_shift(monkeypatch, name, t
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **kwargs or {})
-            seen[str(func)] = max(seen.get(str(func), 0), out.numel())
+            # A view holds no memory, and torch 2.4 makes one of the whole weight for `[:, a:b]`.
+            seen[str(func)] = max(seen.get(str(func), 0), 0 if func.is_view else out.numel())
             return out
 
     with Watch():
