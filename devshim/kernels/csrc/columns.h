@@ -16,10 +16,8 @@ typedef struct {
 
 /* The words of a block of a span, in the order of storage. */
 INLINE Upcoming words_of_block(const Rounded *x, int64_t first, int64_t count, int64_t input) {
-    const Weight *w = x->w;
-    int64_t inputs_per_line = w->layout == AWQ ? 1 : 8, run = divide_up(count * inputs_per_line, 128);
-    uintptr_t start = (uintptr_t)w->packed.data + (input * w->outputs + first * inputs_per_line) / 2;
-    return (Upcoming){start, w->outputs * inputs_per_line / 2, run, 0, run * x->block / inputs_per_line};
+    int64_t inputs_per_line = x->w->layout == AWQ ? 1 : 8;
+    return upcoming_lines(x->w, first, count, input / inputs_per_line, x->block / inputs_per_line);
 }
 
 AVX512 INLINE void load_group(const Weight *w, int64_t entry, Block *block) {

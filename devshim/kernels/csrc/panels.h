@@ -17,25 +17,29 @@ typedef struct {
     int64_t stride, run, done, left;
 } Upcoming;
 
+/* Some lines of GPTQ or AWQ, for `count` outputs from `first` on. */
+INLINE Upcoming upcoming_lines(const Weight *w, int64_t first, int64_t count, int64_t line, int64_t lines) {
+    int64_t bits_per_output = w->layout == AWQ ? 4 : 32, stride = w->outputs * bits_per_output / 8;
+    int64_t run = divide_up(count * bits_per_output, 8 * 64);
+    uintptr_t start = (uintptr_t)w->packed.data + line * stride + first * bits_per_output / 8;
+    return (Upcoming){start, stride, run, 0, run * lines};
+}
+
 /* This strip's share of the memory that the task reads next. */
 INLINE Upcoming upcoming_memory(const Rounded *x, Span span, int64_t strip, int64_t input) {
     const Weight *w = x->w;
-    uintptr_t base = (uintptr_t)w->packed.data;
     if (is_scattered(w)) { /* The next task copies its whole strip first. */
-        int64_t lines = x->block * w->bits / 32, stride = w->outputs * 4;
-        return (Upcoming){base + input / x->block * lines * stride + (span.first + STRIP) * 4, stride, 4, 0, 4 * lines};
+        int64_t lines = x->block * w->bits / 32;
+        return upcoming_lines(w, span.first + STRIP, STRIP, input / x->block * lines, lines);
     }
     if (!is_input_major(w)) {
         int64_t stride = w->inputs * w->bits / 8, run = divide_up(x->block * w->bits, 8 * 64);
         int64_t offset = span.first * stride + (input + 2 * x->block) * w->bits / 8;
-        return (Upcoming){base + offset, stride, run, 0, run * STRIP};
+        return (Upcoming){(uintptr_t)w->packed.data + offset, stride, run, 0, run * STRIP};
     }
-    int64_t inputs_per_line = w->layout == AWQ ? 1 : 32 / w->bits, bits_per_output = inputs_per_line * w->bits;
+    int64_t inputs_per_line = w->layout == AWQ ? 1 : 32 / w->bits;
     int64_t lines = divide_up(x->block / inputs_per_line, span.count / STRIP);
-    int64_t stride = w->outputs * bits_per_output / 8;
-    int64_t line = (input + x->block) / inputs_per_line + strip * lines;
-    int64_t run = divide_up(span.count * bits_per_output, 8 * 64);
-    return (Upcoming){base + line * stride + span.first * bits_per_output / 8, stride, run, 0, run * lines};
+    return upcoming_lines(w, span.first, span.count, (input + x->block) / inputs_per_line + strip * lines, lines);
 }
 
 INLINE void fetch_lines(Upcoming *next, int count) {
