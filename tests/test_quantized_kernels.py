@@ -64,7 +64,7 @@ def test_any_shape_group_and_dtype_agrees_with_float64(kernel, name):
 @pytest.mark.parametrize("name", ["int4", "int8", "gptq4", "gptq8", "desc_act4", "awq", "nf4"])
 def test_every_height_of_tile_with_sums_at_their_largest(kernel, name):
     weight = sample(name, 200, 2304, 128)
-    for tokens in range(1, 24):
+    for tokens in range(1, 35):
         x = torch.randn(tokens, 2304)
         x[0], x[-1] = -1, weight.matrix[tokens].sign()
         assert relative_error(weight(x), x.double() @ weight.matrix.T) < 1e-4, tokens

@@ -52,7 +52,7 @@ typedef struct Kernel {
     int has_long_runs;
 } Kernel;
 
-extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, PANELS;
+extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, AVX2_MIXED, AVX2_SORTED, PANELS;
 extern const Kernel AVX512_ROWS, AVX512_STREAMS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
 
 /* A task's outputs. A last strip that would be short starts early instead, and skips what is another task's. */

@@ -2,7 +2,7 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "panels.h"
+#include "mixed.h"
 
 /* Twelve sums, two weights, an input and a product fill the sixteen registers. */
 enum { MOST_ROWS_AT_ONCE = 6, TOTALS_BYTES = 32768, MOST_STRIPS_PER_TASK = 16 };
@@ -43,14 +43,8 @@ AVX2 INLINE void fill_from_rows(const Rounded *x, int bits, int64_t first, int64
 
 /* Puts the group's scales in the panel, and gives each zero point in both halves of its lane. */
 AVX2 INLINE void load_group(const Weight *w, int bits, int64_t first, int64_t input, Panel *panel, __m256i *zeros) {
-    int64_t entry = input / w->group_size * w->outputs + first;
-    UNROLLED for (int vector = 0; vector < VECTORS; vector++) {
-        prefetch(w->scales.data, (entry + w->outputs + 8 * vector) * type_size(w->scale_type));
-        panel->scales[vector] = load_eight(w->scales.data, w->scale_type, entry + 8 * vector);
-        __m256i zero = load_zeros(w, bits, entry + 8 * vector);
-        zeros[vector] = _mm256_or_si256(zero, _mm256_slli_epi32(zero, 16));
-    }
-    prefetch(w->zeros.data, (entry + w->outputs) * bits / 8);
+    load_strip_group(w, bits, first, input, panel->scales, zeros);
+    UNROLLED for (int vector = 0; vector < VECTORS; vector++) zeros[vector] |= _mm256_slli_epi32(zeros[vector], 16);
 }
 
 AVX2 INLINE void fill_from_gptq(const Rounded *x, int bits, int64_t first, int64_t input, Panel *panel) {
@@ -102,31 +96,15 @@ AVX2 static void copy_strip(const Weight *w, int64_t first, __m256i *strip) {
         }
 }
 
-/* For each pair of inputs, the 16-bit halves of a strip's words in turn. The spare line keeps strips in other cache
-   sets. */
-typedef struct {
-    int64_t words[LARGEST_BLOCK / 2 + 1][VECTORS];
-} MixedStrip;
-
-/* For all the strips of a span at once, which reads each line in one run. */
-AVX2 static void mix_awq_block(const Rounded *x, Span span, int64_t input, MixedStrip *strips) {
-    int64_t stride = x->w->outputs / 2, pairs = x->block / 2;
-    const uint8_t *packed = x->w->packed.data + input * stride + span.first / 2;
-    for (int64_t pair = 0; pair < pairs; pair++, packed += 2 * stride)
-        for (int64_t strip = 0; strip < span.count / STRIP; strip++) {
-            __m256i front = load(packed + 32 * strip), back = load(packed + stride + 32 * strip);
-            store(strips[strip].words[pair], _mm256_unpacklo_epi16(front, back));
-            store(strips[strip].words[pair] + 4, _mm256_unpackhi_epi16(front, back));
-        }
-}
-
 AVX2 INLINE void fill_from_awq(const Rounded *x, int64_t first, int64_t input, const MixedStrip *strip, Panel *panel) {
     static const int PLACE_OF_WORD[VECTORS] = {0, 1, 4, 5, 2, 3, 6, 7};
     __m256i zeros[VECTORS], shifts = _mm256_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12);
     load_group(x->w, 4, first, input, panel, zeros);
     for (int64_t pair = 0, pairs = x->block / 2; pair < pairs; pair++)
         UNROLLED for (int vector = 0; vector < VECTORS; vector++) {
-            __m256i lanes = _mm256_srlv_epi32(_mm256_set1_epi64x(strip->words[pair][PLACE_OF_WORD[vector]]), shifts);
+            int64_t word;
+            memcpy(&word, (const uint8_t *)strip->pairs[pair] + 8 * PLACE_OF_WORD[vector], sizeof word);
+            __m256i lanes = _mm256_srlv_epi32(_mm256_set1_epi64x(word), shifts);
             *panel_at(panel, pair, vector) = _mm256_sub_epi16(unsigned_field(lanes, 4, 0), zeros[vector]);
         }
 }
@@ -213,8 +191,7 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
             else multiply_panel(x, 32, at, panel, to, next);
         }
     }
-    for (int64_t strip = 0; strip < span.count / STRIP; strip++)
-        store_span(x, (Span){span.first + strip * STRIP, STRIP, span.skipped}, totals + strip * x->rows * STRIP, STRIP);
+    store_strips(x, span, totals);
 }
 
 static enum Status multiply(const Rounded *x) {

@@ -8,7 +8,7 @@
 #include "codebook.h"
 
 /* Up to these, unpacking each weight where it is used costs less than writing it to a panel. */
-enum { MOST_ROW_TOKENS = 12, MOST_STREAM_TOKENS = 2, MOST_AVX512_TOKENS = 16 };
+enum { MOST_ROW_TOKENS = 12, MOST_STREAM_TOKENS = 2, MOST_MIXED_TOKENS = 32, MOST_AVX512_TOKENS = 16 };
 /* Above this, BLAS on expanded tiles is about as fast, and rounds nothing. */
 enum { MOST_AVX2_CODEBOOK_TOKENS = 256 };
 
@@ -34,6 +34,10 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
         if (!is_input_major(w) && block == LARGEST_BLOCK) return &AVX512_ROWS;
         if (w->bits == 4 && is_scattered(w)) return &AVX512_SORTED;
         if (w->bits == 4 && is_input_major(w)) return tokens > 1 ? &AVX512_COLUMNS : &AVX512_STREAMS;
+    }
+    if (call->method == AVX2_INTEGERS && tokens <= MOST_MIXED_TOKENS && w->bits == 4) {
+        if (is_scattered(w)) return &AVX2_SORTED;
+        if (w->layout == AWQ && tokens > 1) return &AVX2_MIXED;
     }
     if (is_input_major(w)) return tokens <= MOST_STREAM_TOKENS && !is_scattered(w) ? &AVX2_STREAMS : &PANELS;
     return tokens <= MOST_ROW_TOKENS && block >= 64 ? &AVX2_ROWS : &PANELS;

@@ -1,7 +1,8 @@
-/* GPTQ and AWQ at one or two tokens: each weight goes from memory straight into a multiplication. */
+/* GPTQ and AWQ at very few tokens: each weight goes from memory straight into a multiplication. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
+#include "mixed.h"
 #include "streams.h"
 
 /* Adds one block's products to `parts`, two lines of words at a time. */
@@ -31,7 +32,7 @@ AVX2 INLINE void add_gptq_block(const Rounded *x, int bits, const int16_t *value
     }
 }
 
-/* The same for AWQ, four inputs at a time. The columns of each strip come out shuffled. */
+/* The same for AWQ, four inputs at a time. */
 AVX2 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t input, Span span, int32_t *parts) {
     int64_t stride = x->w->outputs / 2;
     const uint8_t *packed = x->w->packed.data + input * stride + span.first / 2;
@@ -51,18 +52,7 @@ AVX2 INLINE void add_awq_block(const Rounded *x, const int16_t *values, int64_t 
             }
         }
     }
-    /* Vector i of each four has columns 2i and 2i + 1 of four words. Transposing puts each word together. */
-    for (int32_t *strip = parts; strip < parts + span.count; strip += STRIP) {
-        __m256i v[8];
-        UNROLLED for (int i = 0; i < 8; i++) v[i] = load(strip + 8 * i);
-        UNROLLED for (int word = 0; word < 4; word++) {
-            const __m256i *four = v + word / 2 * 4;
-            __m256i a = word % 2 ? _mm256_unpackhi_epi64(four[0], four[1]) : _mm256_unpacklo_epi64(four[0], four[1]);
-            __m256i b = word % 2 ? _mm256_unpackhi_epi64(four[2], four[3]) : _mm256_unpacklo_epi64(four[2], four[3]);
-            store(strip + 8 * word, _mm256_permute2x128_si256(a, b, 0x20));
-            store(strip + 8 * (word + 4), _mm256_permute2x128_si256(a, b, 0x31));
-        }
-    }
+    for (int64_t column = 0; column < span.count; column += STRIP) order_awq_strip(parts + column);
 }
 
 AVX2 INLINE void add_blocks(const Rounded *x, int bits, Part part, float *totals, int32_t *parts) {

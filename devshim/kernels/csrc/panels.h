@@ -49,6 +49,24 @@ INLINE void fetch_lines(Upcoming *next, int count) {
     if ((next->done += count) >= next->run) next->done = 0, next->start += next->stride;
 }
 
+/* The scales and zero points of a strip, for the group of `input`. */
+AVX2 INLINE void load_strip_group(const Weight *w, int bits, int64_t first, int64_t input, __m256 *scales,
+                                  __m256i *zeros) {
+    int64_t entry = input / w->group_size * w->outputs + first;
+    UNROLLED for (int vector = 0; vector < VECTORS; vector++) {
+        prefetch(w->scales.data, (entry + w->outputs + 8 * vector) * type_size(w->scale_type));
+        scales[vector] = load_eight(w->scales.data, w->scale_type, entry + 8 * vector);
+        zeros[vector] = load_zeros(w, bits, entry + 8 * vector);
+    }
+    prefetch(w->zeros.data, (entry + w->outputs) * bits / 8);
+}
+
+/* For totals that are kept as [strip][row][output]. */
+INLINE void store_strips(const Rounded *x, Span span, float *totals) {
+    for (int64_t done = 0; done < span.count; done += STRIP)
+        store_span(x, (Span){span.first + done, STRIP, span.skipped}, totals + done * x->rows, STRIP);
+}
+
 /* avx512_panels.c */
 void prepare_panel_pairs(const Rounded *x, int64_t row);
 void multiply_panel_avx512(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next);
