@@ -19,9 +19,9 @@ HERE = Path(__file__).parent
 CHATGLM_LIKE = HERE.parent / "tests/quantized_code/chatglm_like.py"
 # Inputs and outputs. The first four are ChatGLM's, and the rest are those that ChatGLM2 and 3 add.
 SHAPES = [(4096, 4096), (4096, 12288), (4096, 16384), (16384, 4096), (4096, 4608), (4096, 27392), (13696, 4096)]
-ROUNDS = {1: 40, 8: 16, 256: 3}
-# Each contender rotates over this many bytes of weights, which is more than the cache holds.
-ROTATION = 100 * 2**20
+ROUNDS = {1: 20, 8: 8, 256: 2}
+# Each contender rotates over this many bytes of weights, which is far more than the cache holds.
+ROTATION = 300 * 2**20
 GROUP = 128
 
 
@@ -118,9 +118,18 @@ def onnxruntime_layers(inputs, outputs, count):
     model = helper.make_model(helper.make_graph(nodes, "layers", [x], ys, weights), opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return lambda x: session.run(None, {"x": x.float().numpy()})
+
+
+def wait_for_idle_threads():
+    """Both torch's threads and onnxruntime's spin for a while after their work, which would slow the other's."""
+    for _ in range(200):
+        start = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - start < 0.001:
+            return
+    sys.exit("threads keep spinning, which would spoil the timings; unset OMP_WAIT_POLICY")
 
 
 def race(contenders, x, rounds):
@@ -131,8 +140,8 @@ def race(contenders, x, rounds):
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(contenders, float("inf"))
     for _, (name, (one_pass, layers)) in itertools.product(range(rounds), contenders.items()):
-        if name == "onnxruntime":
-            time.sleep(0.02)  # Until torch's threads have stopped spinning.
+        wait_for_idle_threads()
+        one_pass(x)  # Untimed, so that no contender pays for waking its threads.
         start = clock()
         one_pass(x)
         best[name] = min(best[name], (clock() - start) * 1e3 / layers)
