@@ -160,10 +160,14 @@ def reader(weight):
     return lambda x: weight.sum()
 
 
+def layers_in_rotation(inputs, outputs):
+    return -(-ROTATION * 2 // (inputs * outputs))
+
+
 def measure(module, inputs, outputs, rounds):
     import torch
 
-    count = -(-ROTATION * 2 // (inputs * outputs))
+    count = layers_in_rotation(inputs, outputs)
     int4 = [chatglm_layer(module, 4, inputs, outputs) for _ in range(count)]
     int8 = [chatglm_layer(module, 8, inputs, outputs) for _ in range(-(-count // 2))]
     always = {
@@ -194,8 +198,9 @@ def time_bitsandbytes(inputs, outputs):
     import torch
 
     devshim.unpatch()
-    layers = {dtype: in_turn([nf4_layer(inputs, outputs, dtype).eval()]) for dtype in (torch.float32, torch.float16)}
-    layers["training"] = in_turn([nf4_layer(inputs, outputs, torch.float32).train()])
+    count, layers = layers_in_rotation(inputs, outputs), {}
+    for dtype, training in (torch.float32, False), (torch.float16, False), (torch.float32, True):
+        layers[dtype, training] = in_turn([nf4_layer(inputs, outputs, dtype).train(training) for _ in range(count)])
     return list(race(layers, torch.randn(1, inputs).half(), 2).values())
 
 

@@ -1,11 +1,11 @@
 """Tokens a second and peak memory of a whole int4 model of ChatGLM-6B's size. quantized.py runs it."""
 
-import resource
 import sys
 import time
 
 import psutil
 import torch
+from devshim.backends.cpu.memory import peak_resident_bytes
 from quantized import chatglm_layer, load_layers, random_bytes
 from torch.nn import functional
 
@@ -43,7 +43,7 @@ def main():
         seconds.append(time.perf_counter() - start)
     assert logits.isfinite().all()
     weights = words.nbytes + sum(parameter.nbytes for parameter in blocks.parameters())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) - before
+    peak = peak_resident_bytes() - before  # On Linux, getrusage would give the parent's peak if that is higher.
     print(
         f"\nWhole model: {NEW_TOKENS / sum(seconds[1:]):.1f} tokens a second; {PROMPT / seconds[0]:.1f} in the prompt."
     )

@@ -10,7 +10,7 @@ import torch
 from devshim.kernels import native
 
 SIZE = 4096
-LAYERS = quantized.ROTATION * 2 // SIZE**2 + 1
+LAYERS = quantized.layers_in_rotation(SIZE, SIZE)
 
 
 class TimedLibrary:

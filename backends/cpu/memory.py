@@ -38,7 +38,7 @@ class ProcessMemory:
     def use(self) -> MemoryUse:
         resident = psutil.Process().memory_info().rss
         allocated = _glibc_heap() if _torch_allocates_from_glibc() else resident
-        high_water = _high_water()
+        high_water = peak_resident_bytes()
         # The system saw the peak between two readings, and we did not.
         missed = max(0, high_water - resident) if high_water > self._high_water_seen else 0
         self._high_water_seen = high_water
@@ -52,7 +52,7 @@ class ProcessMemory:
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "r+b", buffering=0) as file:
             file.write(b"5")
         self._peak_allocated = self._peak_reserved = 0
-        self._high_water_seen = _high_water()
+        self._high_water_seen = peak_resident_bytes()
 
 
 def _glibc_heap() -> int:
@@ -73,7 +73,7 @@ def _torch_allocates_from_glibc() -> bool:
     return _glibc_heap() - before > block.nbytes() // 2
 
 
-def _high_water() -> int:
+def peak_resident_bytes() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":
