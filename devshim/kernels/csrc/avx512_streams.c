@@ -1,4 +1,4 @@
-/* 4-bit GPTQ and AWQ at one token, as in avx2_streams.c. */
+/* 4-bit GPTQ and AWQ at a token or two, as in avx2_streams.c. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
