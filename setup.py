@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -45,10 +46,16 @@ class BuildKernel(build_ext):
         compiler = compiler or [next(filter(shutil.which, ("gcc", "clang")), "cc")]
         # GCC for Windows does not align the stack for AVX, yet moves registers to it as if it did.
         mingw = FOR_WINDOWS and "clang" not in compiler[0]
-        flags = ["-static", "-Wa,-muse-unaligned-vector-move"] if mingw else [] if FOR_WINDOWS else ["-fPIC"]
-        flags += ["-O3", "-std=gnu11", "-shared", "-fvisibility=hidden"]
+        flags = ["-Wa,-muse-unaligned-vector-move"] if mingw else [] if FOR_WINDOWS else ["-fPIC"]
+        flags += ["-O3", "-std=gnu11", "-fvisibility=hidden"]
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        objects = {source: Path(self.build_temp, Path(source).stem + ".o") for source in extension.sources}
+        commands = [[*compiler, *flags, "-c", source, "-o", path] for source, path in objects.items()]
+        link = [*compiler, *(["-static"] if mingw else []), "-shared", *objects.values(), "-o", output]
         try:
-            subprocess.run([*compiler, *flags, *extension.sources, "-o", output], check=True)
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(subprocess.check_call, commands))
+            subprocess.check_call(link)
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(f"the native CPU kernel was not built: {error}") from error
 
