@@ -5,18 +5,7 @@
 #include "avx512.h"
 #include "streams.h"
 
-enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD_FROM_L2 = 512 };
-
-/* One block of one row, and where its outputs' scales and zero points are. */
-typedef struct {
-    const Weight *w;
-    const int16_t *values;
-    int64_t size, input, entry;
-    Terms terms;
-    Span span;
-    float *totals;
-    int32_t *sums;
-} Block;
+enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD = 2048, AHEAD_FROM_L2 = 512 };
 
 /* Adds the finished sums of 16 outputs to their totals. */
 AVX512 INLINE void add_scaled(const Block *block, int64_t column, __m512i sums) {
@@ -39,7 +28,7 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
     UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++)
         UNROLLED for (int i = 0; i < 4; i++) pairs[s][i] = spread_pair(block->values + 8 * (line + s * lines) + 2 * i);
     for (int64_t column = 0; column < count; column += 16, words += 64) {
-        int64_t ahead = distance_ahead(column * 4, count * 4, next);
+        int64_t ahead = distance_ahead(AHEAD, column * 4, count * 4, next);
         __m512i plain = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column);
         __m512i raised = _mm512_setzero_si512(); /* Masking a field where it lies saves a shift. */
         UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
@@ -67,7 +56,7 @@ AVX512 INLINE void add_awq_lines(const Block *block, int64_t line, int is_first,
     UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2)
         pairs[s / 2] = spread_pair((int16_t[]){values[s * lines], values[(s + 1) * lines]});
     for (int64_t column = 0; column < count; column += STRIP, words += STRIP / 2) {
-        int64_t ahead = distance_ahead(column / 2, count / 2, next) + (column & STRIP ? apart : 0);
+        int64_t ahead = distance_ahead(AHEAD, column / 2, count / 2, next) + (column & STRIP ? apart : 0);
         UNROLLED for (int i = 0; i < 4; i++)
             sums[i] = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column + 16 * i);
         UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2) {
@@ -88,14 +77,11 @@ AVX512 INLINE void add_lines(const Block *block, int64_t line, int is_first, int
 }
 
 AVX512 static void add_part(const Rounded *x, Part part, float *totals, void *sums) {
-    const Weight w = *x->w; /* A copy, which the stores below cannot alias. */
+    const Weight w = *x->w;
     int64_t size = x->block, last = (w.layout == AWQ ? size / AWQ_STREAMS : size / 8 / GPTQ_STREAMS) - 1;
     for (int64_t input = part.first_input; input < part.stop_input; input += size)
         for (int64_t row = 0; row < x->rows; row++) {
-            int64_t at = input / size * x->block_stride + row;
-            int64_t entry = input / w.group_size * w.outputs + part.span.first;
-            Block block = {&w, x->values + at * size, size, input, entry, x->terms[at], part.span,
-                           totals + row * part.span.count, sums};
+            Block block = block_at(x, &w, part.span, input, row, totals, sums);
             if (!last) {
                 add_lines(&block, 0, 1, 1);
                 continue;
