@@ -40,6 +40,11 @@ PATCH = Patch(
         "auto_gptq.nn_modules.qlinear.qlinear_cuda_old": _later("gptq", "adapt_layer"),
         "optimum.gptq.quantizer": _later("gptq", "adapt_optimum"),
         "awq.modules.linear.gemm": _later("awq", "adapt_layer"),
+        "gptqmodel.models.loader": _later("gptqmodel", "translate_devices"),
+        "gptqmodel.utils.importer": _later("gptqmodel", "choose_plain_layers"),
+        "gptqmodel.nn_modules.qlinear.torch": _later("gptqmodel", "serve_gptq"),
+        "gptqmodel.nn_modules.qlinear.torch_awq": _later("gptqmodel", "serve_awq"),
+        "transformers.quantizers.quantizer_gptq": _later("gptqmodel_saving", "save_as_published"),
     },
     stand_ins={"cpm_kernels": _later("cpm_kernels", "StandIn")},
     instead_of={
@@ -52,7 +57,9 @@ PATCH = Patch(
     },
     rules=[
         Rule(
-            CHANGES, "runs on devshim's kernels for quantized layers", names=f"bitsandbytes {_SUPPLIED} auto_gptq awq"
+            CHANGES,
+            "runs on devshim's kernels for quantized layers",
+            names=f"bitsandbytes {_SUPPLIED} auto_gptq gptqmodel awq",
         ),
         Rule(
             CHANGES, "ChatGLM's and Baichuan's kernels are replaced; launching another is an error", names="cpm_kernels"

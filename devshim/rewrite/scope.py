@@ -14,7 +14,7 @@ DEVICE_AWARE = frozenset(
     """
     devshim torch torchgen functorch torchvision torchaudio torchao torch_directml torch_xla triton
     transformers accelerate diffusers peft optimum safetensors sentence_transformers huggingface_hub
-    lightning lightning_fabric pytorch_lightning bitsandbytes deepspeed xformers
+    lightning lightning_fabric pytorch_lightning bitsandbytes gptqmodel deepspeed xformers
     onnx onnxscript onnxruntime openvino tensorflow jax jaxlib cupy numba
     """.split()
 )

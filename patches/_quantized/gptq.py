@@ -51,7 +51,7 @@ def _add_product(
         result = operators.gptq_linear(x, False, qweight, scales.reshape(1, -1), no_zeros, None, bits, -1, "v2")
         result = result - x.sum(-1, keepdim=True) * zeros.reshape(result.shape[-1])
     elif isinstance(groups, Tensor):
-        result = _with_group_list(x, qweight, scales, zeros, groups, bits, zero_format)
+        result = with_group_list(x, qweight, scales, zeros, groups, bits, zero_format)
     else:
         result = operators.gptq_linear(x, False, qweight, scales, zeros, None, bits, groups, zero_format)
     if out.shape != result.shape:
@@ -62,7 +62,7 @@ def _add_product(
     out.add_(result)
 
 
-def _with_group_list(
+def with_group_list(
     x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, g_idx: Tensor, bits: int, zero_format: str
 ) -> Tensor:
     inputs, groups = x.shape[-1], max(1, scales.shape[0])
@@ -99,7 +99,7 @@ def adapt_layer(module: ModuleType, patcher: Patcher) -> None:
         if ignores_g_idx:
             out = operators.gptq_linear(x, False, *weight, None, self.bits, self.group_size, "v1")
         else:
-            out = _with_group_list(x, *weight, self.g_idx, self.bits, "v1_unwrapped")
+            out = with_group_list(x, *weight, self.g_idx, self.bits, "v1_unwrapped")
         return out if self.bias is None else out + self.bias
 
 
