@@ -94,8 +94,7 @@ def _fits_gptq(layer: Any) -> bool:
 
 def _gptq_product(layer: Any, x: Tensor) -> Tensor:
     # Its loaders have converted the zero points to v2, and its own code may have moved g_idx to the host.
-    groups = layer.g_idx if layer.g_idx.device == x.device else layer.g_idx.to(x.device)
-    return with_group_list(x, layer.qweight, layer.scales, layer.qzeros, groups, layer.bits, "v2")
+    return with_group_list(x, layer.qweight, layer.scales, layer.qzeros, layer.g_idx.to(x.device), layer.bits, "v2")
 
 
 def _awq_product(layer: Any, x: Tensor) -> Tensor:
