@@ -3,6 +3,7 @@
 import pkgutil
 
 import pytest
+import torch
 
 NAMES = """
     torch._C:DispatchKey.BackendSelect torch._C:_dispatch_keyset_full_after torch._C:_jit_pass_inline
@@ -35,3 +36,9 @@ NAMES = """
 @pytest.mark.parametrize("name", NAMES)
 def test_it_is_still_there(name):
     assert pkgutil.resolve_name(name) is not None
+
+
+def test_a_module_keeps_its_tensors_in_two_tables():
+    layer = torch.nn.BatchNorm1d(1)
+    assert layer._parameters["weight"] is layer.weight
+    assert layer._buffers["running_mean"] is layer.running_mean
