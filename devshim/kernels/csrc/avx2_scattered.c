@@ -8,7 +8,7 @@
 #include "scattered.h"
 
 /* A task takes LINES lines of words at a time. */
-enum { SLICE_VECTORS = SLICE / 8, LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 18 };
+enum { LINES = 32, MOST_WIDTH = 1024, MOST_SCALE_BYTES = 1 << 18 };
 
 /* Zero points are taken off the totals, which loses digits next to an input this many times the usual. */
 static const float OUTLIER_LIMIT = 4096.0f;
@@ -24,21 +24,24 @@ typedef struct {
 } Job;
 
 INLINE int uses_avx512(const Call *call, int64_t bits) { return call->method >= AVX512_INTEGERS && bits <= 4; }
+INLINE int slice_width(const Call *call, int64_t bits) { return uses_avx512(call, bits) ? WIDE_SLICE : SLICE; }
 
 /* Lists the scales as [slice][group][output], and starts the totals at what the zero points take off. */
 AVX2 INLINE void list_scales(const Job *job, int bits, Span span, float *scales, float *totals) {
     const Weight copy = *job->w, *w = &copy; /* A copy, which the stores below cannot alias. */
-    int64_t groups = divide_up(w->inputs, w->group_size);
+    int64_t groups = divide_up(w->inputs, w->group_size), slice = slice_width(job->call, bits);
     memset(totals, 0, (size_t)span.count * sizeof *totals);
     for (int64_t group = 0, entry = span.first; group < groups; group++, entry += w->outputs) {
         __m256 sum = _mm256_set1_ps(job->group_sums[group]);
         for (int64_t done = 0; done < span.count; done += SLICE) {
             prefetch(w->scales.data, (entry + 2 * w->outputs + done) * type_size(w->scale_type));
             prefetch(w->zeros.data, ((entry + 2 * w->outputs + done) >> 3) * bits);
+            int64_t within = done & (slice - 1);
+            float *listed = scales + (done - within) * groups + group * slice + within;
             UNROLLED for (int i = 0; i < SLICE; i += 8) {
                 __m256 scale = load_eight(w->scales.data, w->scale_type, entry + done + i);
                 __m256 zero = _mm256_cvtepi32_ps(load_zeros(w, bits, entry + done + i)) * scale;
-                _mm256_storeu_ps(scales + done * groups + group * SLICE + i, scale);
+                _mm256_storeu_ps(listed + i, scale);
                 _mm256_storeu_ps(totals + done + i, _mm256_fnmadd_ps(zero, sum, _mm256_loadu_ps(totals + done + i)));
             }
         }
@@ -74,6 +77,7 @@ AVX2 INLINE void add_slice(int bits, const uint8_t *words, int64_t stride, int64
 AVX2 INLINE void add_span(const Job *job, int bits, Span span, float *totals) {
     const Weight *w = job->w;
     int64_t stride = w->outputs * 4, lines = w->inputs * bits / 32, groups = divide_up(w->inputs, w->group_size);
+    int slice = slice_width(job->call, bits);
     float *scales = totals + job->width;
     list_scales(job, bits, span, scales, totals);
     for (int64_t line = 0; line < lines; line += LINES) {
@@ -82,7 +86,7 @@ AVX2 INLINE void add_span(const Job *job, int bits, Span span, float *totals) {
         int64_t onward = line + LINES < lines ? LINES * stride : span.count * 4 - line * stride;
         Upcoming next = {(uintptr_t)words + onward, stride, span.count / 16, 0, LINES * span.count / 16};
         const Input *inputs = job->inputs + line * 32 / bits;
-        for (int64_t done = 0, count = smaller(LINES, lines - line); done < span.count; done += SLICE) {
+        for (int64_t done = 0, count = smaller(LINES, lines - line); done < span.count; done += slice) {
             const float *own = scales + done * groups;
             if (uses_avx512(job->call, bits))
                 add_slice_avx512(bits, words + 4 * done, stride, count, inputs, own, totals + done, &next);
@@ -113,17 +117,25 @@ AVX2 static int is_even_enough(const float *x, int64_t count) {
 }
 
 /* For AVX2, an input is divided by the place value of its field, so that a mask is enough to take that from a word. */
-AVX2 static void list_inputs(const Weight *w, const Call *call, const float *x, Input *inputs, float *group_sums) {
-    int fields = 32 / (int)w->bits;
+AVX2 static void list_inputs(const Weight *w, const Call *call, const float *x, Input *inputs) {
+    int fields = 32 / (int)w->bits, slice = slice_width(call, w->bits);
     float factors[16];
     for (int field = 0; field < fields; field++)
         factors[field] = field < fields - 1 && !uses_avx512(call, w->bits) ? 1.0f / (float)(1 << w->bits * field) : 1;
-    memset(group_sums, 0, (size_t)divide_up(w->inputs, w->group_size) * sizeof *group_sums);
     const uint8_t *groups = w->groups.data;
-    for (int64_t i = 0, count = w->inputs; i < count; i++) {
-        uint32_t group = load_word(groups + 4 * i);
-        inputs[i] = (Input){x[i] * factors[i & (fields - 1)], group * SLICE};
-        group_sums[group] += x[i];
+    for (int64_t i = 0, count = w->inputs; i < count; i++)
+        inputs[i] = (Input){x[i] * factors[i & (fields - 1)], load_word(groups + 4 * i) * slice};
+}
+
+/* Eight inputs are read before any is added, or each read waits to learn where the last sum was stored. */
+AVX2 static void sum_groups(const Weight *w, const float *x, float *sums) {
+    memset(sums, 0, (size_t)divide_up(w->inputs, w->group_size) * sizeof *sums);
+    const uint8_t *listed = w->groups.data;
+    for (const float *stop = x + w->inputs; x < stop; x += 8, listed += 32) {
+        uint32_t groups[8];
+        float values[8];
+        UNROLLED for (int i = 0; i < 8; i++) groups[i] = load_word(listed + 4 * i), values[i] = x[i];
+        UNROLLED for (int i = 0; i < 8; i++) sums[groups[i]] += values[i];
     }
 }
 
@@ -136,7 +148,8 @@ AVX2 enum Status multiply_scattered(const Weight *w, const Call *call) {
     for (int64_t i = 0; i < w->inputs; i += 8) _mm256_storeu_ps(x + i, load_eight(call->x.data, call->type, i));
     enum Status status = DECLINED;
     if (is_even_enough(x, w->inputs)) {
-        list_inputs(w, call, x, inputs, group_sums);
+        list_inputs(w, call, x, inputs);
+        sum_groups(w, x, group_sums);
         Job job = {w, call, inputs, group_sums, even_width(w->outputs, most, call->threads)};
         int64_t scratch_bytes = (groups + 1) * job.width * 4;
         status = run_tasks(multiply_span, &job, count_spans(w->outputs, job.width), call->threads, scratch_bytes);

@@ -6,7 +6,7 @@
 #include "scattered.h"
 
 /* Fields take turns at CHAINS sums, so that no sum waits for its last product. */
-enum { SLICE_VECTORS = SLICE / 16, CHAINS = 4 };
+enum { CHAINS = 2 };
 
 AVX512 INLINE void add_slice(int bits, const uint8_t *words, int64_t stride, int64_t lines, const Input *inputs,
                              const float *scales, float *totals, Upcoming *upcoming) {
