@@ -1,6 +1,6 @@
 """Quantized layers on the CPU, at ChatGLM's shapes, beside onnxruntime, bitsandbytes and the memory's own speed.
 
-pip install onnx onnxruntime bitsandbytes
+pip install onnx onnxruntime bitsandbytes transformers && pip install --no-deps auto-gptq==0.7.1
 python benchmarks/quantized.py [--chatglm path/to/chatglm2-6b/quantization.py]
 """
 
@@ -19,17 +19,35 @@ HERE = Path(__file__).parent
 CHATGLM_LIKE = HERE.parent / "tests/quantized_code/chatglm_like.py"
 # Inputs and outputs. The first four are ChatGLM's, and the rest are those that ChatGLM2 and 3 add.
 SHAPES = [(4096, 4096), (4096, 12288), (4096, 16384), (16384, 4096), (4096, 4608), (4096, 27392), (13696, 4096)]
-ROUNDS = {1: 20, 8: 8, 256: 2}
+# On a shared host, fewer rounds leave some contenders with no quiet pass.
+ROUNDS = {1: 60, 8: 40, 256: 10}
 # Each contender rotates over this many bytes of weights, which is far more than the cache holds.
 ROTATION = 300 * 2**20
 GROUP = 128
 
 
-def load_layers(path):
-    devshim.patch(backend="cpu", quiet=True)
-    spec = importlib.util.spec_from_file_location("quantization", path)
+def load_file(path, name):
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def load_layers(path):
+    devshim.patch(backend="cpu", quiet=True)
+    return load_file(path, "quantization")
+
+
+@functools.cache
+def auto_gptq_layers():
+    """One file, since importing all of auto_gptq needs an older transformers."""
+    from devshim.patches._quantized import gptq
+
+    from devshim.patcher import Patcher
+
+    package = importlib.util.find_spec("auto_gptq") or sys.exit("this needs: pip install --no-deps auto-gptq==0.7.1")
+    module = load_file(Path(package.origin).parent / "nn_modules/qlinear/qlinear_cuda.py", "qlinear_cuda")
+    gptq.adapt_layer(module, Patcher())
     return module
 
 
@@ -57,14 +75,27 @@ def chatglm_layer(module, bits, inputs, outputs):
     return layer
 
 
-def gptq_layer(inputs, outputs, desc_act=False):
-    """The call that GPTQ's loaders make."""
-    import autogptq_cuda_256
+def gptq_tensors(inputs, outputs, desc_act):
     import torch
 
     qweight, qzeros = (random_bytes(torch.int32, *s) for s in ((inputs // 8, outputs), (inputs // GROUP, outputs // 8)))
     scales = torch.full((inputs // GROUP, outputs), 0.01).half()
     g_idx = ((torch.randperm(inputs) if desc_act else torch.arange(inputs)) // GROUP).int()
+    return qweight, scales, qzeros, g_idx
+
+
+def auto_gptq_layer(inputs, outputs):
+    layer = auto_gptq_layers().QuantLinear(4, GROUP, inputs, outputs, bias=False)
+    layer.qweight, layer.scales, layer.qzeros, layer.g_idx = gptq_tensors(inputs, outputs, desc_act=False)
+    return layer
+
+
+def gptq_layer(inputs, outputs, desc_act=False):
+    """The call that GPTQ's loaders make to their extension."""
+    import autogptq_cuda_256
+    import torch
+
+    qweight, scales, qzeros, g_idx = gptq_tensors(inputs, outputs, desc_act)
 
     def forward(x):
         out = torch.zeros(len(x), outputs)
@@ -141,7 +172,7 @@ def race(contenders, x, rounds):
     best = dict.fromkeys(contenders, float("inf"))
     for _, (name, (one_pass, layers)) in itertools.product(range(rounds), contenders.items()):
         wait_for_idle_threads()
-        one_pass(x)  # Untimed, so that no contender pays for waking its threads.
+        one_pass(x[:8])  # Untimed, so that no contender pays for waking its threads.
         start = clock()
         one_pass(x)
         best[name] = min(best[name], (clock() - start) * 1e3 / layers)
@@ -174,6 +205,7 @@ def measure(module, inputs, outputs, rounds):
         "onnxruntime": (onnxruntime_layers(inputs, outputs, count), count),
         "int4": in_turn(int4),
         "GPTQ": in_turn([gptq_layer(inputs, outputs) for _ in range(count)]),
+        "auto_gptq": in_turn([auto_gptq_layer(inputs, outputs) for _ in range(count)]),
         "AWQ": in_turn([awq_layer(inputs, outputs) for _ in range(count)]),
         "desc_act": in_turn([gptq_layer(inputs, outputs, desc_act=True) for _ in range(count)]),
     }
@@ -214,7 +246,7 @@ def report(times, bitsandbytes):
     def versus(ms, ratio, met):
         return f"{ms:.3g} ({ratio:.2f}x){'' if met else ' MISSED'}"
 
-    targets = {"int4": 1.25, "GPTQ": 1, "AWQ": 1, "desc_act": 1}
+    targets = {"int4": 1.25, "GPTQ": 1, "auto_gptq": 1, "AWQ": 1, "desc_act": 1}
     rows = []
     for (inputs, outputs), by_tokens in times.items():
         for tokens, ms in by_tokens.items():

@@ -1,9 +1,9 @@
 """The perplexity of a pretrained model in NF4, with the kernels of bitsandbytes and with devshim's.
 
     pip install transformers accelerate bitsandbytes
-    python benchmarks/quantized_perplexity.py [model]
+    python benchmarks/quantized_perplexity.py [model ...]
 
-transformers downloads the model, which is distilgpt2 unless one is named.
+transformers downloads the models, which are SmolLM2-135M and distilgpt2 unless others are named.
 """
 
 import sys
@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import devshim
 from devshim.kernels import native
 
+MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 WINDOW, WINDOWS = 128, 4
 
 
@@ -65,8 +66,10 @@ def compare(name, dtype):
 
 
 def main():
-    for dtype in (torch.float32, torch.float16):
-        compare(sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2", dtype)
+    for name in sys.argv[1:] or MODELS:
+        print(name)
+        for dtype in (torch.float32, torch.float16):
+            compare(name, dtype)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Where a quantized layer's time goes on one core, beside what memory and the multipliers allow. It needs gcc."""
 
+import itertools
 import subprocess
 import tempfile
 import time
@@ -31,27 +32,28 @@ def products_a_second():
         return list(map(float, subprocess.check_output(f"{folder}/peak").split()))
 
 
-def best_pass(contender, x, rounds, library):
-    """Milliseconds a layer: in all, and in the native kernel."""
-    (one_pass, count), passes = contender, []
-    for _ in range(rounds):
+def best_passes(contenders, x, rounds, library):
+    """Milliseconds a layer for each contender: in all, and in the native kernel. The passes alternate."""
+    passes = {name: [] for name in contenders}
+    for _, (name, (one_pass, count)) in itertools.product(range(rounds), contenders.items()):
+        one_pass(x[:1])  # Untimed, so that a single layer is in the cache.
         library.seconds, start = 0.0, time.thread_time()
         one_pass(x)
-        passes.append((time.thread_time() - start, library.seconds))
-    return [seconds * 1e3 / count for seconds in min(passes)]
+        passes[name].append([seconds * 1e3 / count for seconds in (time.thread_time() - start, library.seconds)])
+    return {name: min(each) for name, each in passes.items()}
 
 
 def measure(tokens, layers, peaks, library):
-    x, rounds, count = torch.randn(tokens, SIZE).half(), quantized.ROUNDS[tokens], len(layers["int4"])
-    peer = quantized.onnxruntime_layers(SIZE, SIZE, count), count
-    reading = quantized.in_turn([quantized.reader(layer.weight.view(torch.float32)) for layer in layers["int4"]])
-    row = [f"{best_pass(contender, x, rounds, library)[0]:.3g}" for contender in (peer, reading)]
+    count = len(layers["int4"])
+    contenders = {
+        "peer": (quantized.onnxruntime_layers(SIZE, SIZE, count), count),
+        "reading": quantized.in_turn([quantized.reader(layer.weight.view(torch.float32)) for layer in layers["int4"]]),
+        **{name: quantized.in_turn(each) for name, each in layers.items() if tokens == 1 or name != "NF4"},
+    }
+    best = best_passes(contenders, torch.randn(tokens, SIZE).half(), quantized.ROUNDS[tokens], library)
+    row = [f"{best.pop(name)[0]:.3g}" for name in ("peer", "reading")]
     row += [f"{tokens * SIZE**2 / peak * 1e3:.3g}" for peak in peaks]
-    for name, each in layers.items():
-        if tokens == 1 or name != "NF4":
-            total, kernel = best_pass(quantized.in_turn(each), x, rounds, library)
-            row.append(f"{kernel:.3g} + {total - kernel:.2f}")
-    return row
+    return row + [f"{kernel:.3g} + {total - kernel:.2f}" for total, kernel in best.values()]
 
 
 @torch.no_grad()
