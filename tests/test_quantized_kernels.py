@@ -61,7 +61,7 @@ def test_any_shape_group_and_dtype_agrees_with_float64(kernel, name):
 
 
 @pytest.mark.parametrize("kernel", INTEGER_METHODS, indirect=True)
-@pytest.mark.parametrize("name", ["int4", "int8", "gptq4", "gptq8", "desc_act4", "awq", "nf4"])
+@pytest.mark.parametrize("name", ["int4", "int8", "baichuan", "gptq4", "gptq8", "desc_act4", "awq", "nf4"])
 def test_every_height_of_tile_with_sums_at_their_largest(kernel, name):
     weight = sample(name, 200, 2304, 128)
     for tokens in range(1, 35):

@@ -49,11 +49,11 @@ typedef struct Kernel {
     int (*input_at)(const Weight *w, int place);
     /* Optional. It adds what the kernel needs to know of a row that has been rounded. */
     void (*prepare)(const Rounded *x, int64_t row);
-    int has_long_runs;
+    int has_long_runs, splits_values;
 } Kernel;
 
 extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, AVX2_MIXED, AVX2_SORTED, PANELS;
-extern const Kernel AVX512_ROWS, AVX512_STREAMS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
+extern const Kernel AVX512_ROWS, AVX512_ROW_STREAMS, AVX512_STREAMS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
 
 /* A task's outputs. A last strip that would be short starts early instead, and skips what is another task's. */
 typedef struct {

@@ -31,7 +31,7 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
         return tokens <= MOST_AVX2_CODEBOOK_TOKENS ? &AVX2_CODEBOOK : NULL;
     }
     if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
-        if (!is_input_major(w) && block == LARGEST_BLOCK) return &AVX512_ROWS;
+        if (!is_input_major(w) && block == LARGEST_BLOCK) return tokens > 1 ? &AVX512_ROWS : &AVX512_ROW_STREAMS;
         if (w->bits == 4 && is_scattered(w)) return &AVX512_SORTED;
         /* Intel's cores gain more from reading AWQ's short lines in long runs than from summing them in registers. */
         int64_t most_streamed = w->layout == AWQ && call->method == AVX512_INTEGERS ? MOST_STREAM_TOKENS : 1;

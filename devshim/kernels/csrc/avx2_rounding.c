@@ -100,7 +100,8 @@ AVX2 INLINE __m256i round_block(const Rounded *x, Token token, int64_t input, fl
 }
 
 AVX2 static void round_row(const Rounded *x, Token token, int64_t row, float *errors) {
-    float largest = is_paired(x) ? 32500.0f : 32767.0f; /* Paired products add a weight to each value. */
+    /* Paired products add a weight to each value, and two signed bytes cannot hold the largest values. */
+    float largest = is_paired(x) || x->kernel->splits_values ? 32500.0f : 32767.0f;
     for (int64_t input = 0, at = row; input < x->w->inputs;) {
         float peak = peak_of_run(x, token, input, NULL);
         float step = is_usable(peak) ? peak / largest : 0, inverse = step ? largest / peak : 0;

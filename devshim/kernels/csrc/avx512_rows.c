@@ -5,7 +5,6 @@
 #include "avx512.h"
 
 enum { OUTPUTS_PER_TASK = STRIP, BLOCK = LARGEST_BLOCK, BAND = 32, MOST_ROWS = 8, MOST_OUTPUTS = 4 };
-enum { AHEAD_IN_L1 = 2048, AHEAD_IN_L2 = 4096, AHEAD_FROM_L2 = 256 };
 
 /* A 4-bit field made unsigned, in one instruction. The runs' starts take that back. */
 AVX512 INLINE __m512i biased(__m512i lanes) {
@@ -42,18 +41,9 @@ AVX512 INLINE void dot_run(const Rounded *x, int bits, int paired, int rows, int
     for (int64_t block = 0, step = x->block_stride * BLOCK; block < blocks; block++, packed += BLOCK * bits / 8) {
         __m512i fields[MOST_OUTPUTS][4];
         UNROLLED for (int o = 0; o < outputs; o++) {
-            UNROLLED for (int line = 0; line < bits / 4; line++) {
-                int64_t offset = o * stride + 64 * line, done = block * BLOCK * bits / 8;
-                if (rows > 1) {
-                    prefetch_far((const void *)ahead, 0);
-                    prefetch(packed, offset + outputs * stride);
-                    ahead += 64;
-                } else if (x->streams_fit_l1) {
-                    prefetch((const void *)ahead, offset + done);
-                } else {
-                    prefetch_far((const void *)ahead, offset + done);
-                    prefetch(packed, offset + AHEAD_FROM_L2);
-                }
+            UNROLLED for (int line = 0; line < bits / 4; line++, ahead += 64) {
+                prefetch_far((const void *)ahead, 0);
+                prefetch(packed, (o + outputs) * stride + 64 * line);
             }
             unpack(packed + o * stride, bits, fields[o]);
             if (paired) own[o] = add_dot(own[o], fields[o][0], fields[o][1]);
@@ -78,27 +68,6 @@ AVX512 INLINE void dot_run(const Rounded *x, int bits, int paired, int rows, int
             __m512 part = _mm512_cvtepi32_ps(_mm512_sub_epi32(parts[o][r], own[o]));
             sums[o][r] = _mm512_fmadd_ps(part, step, _mm512_maskz_load_ps(input ? 0xffff : 0, &sums[o][r]));
         }
-    }
-}
-
-/* One row waits for memory. Outputs that are APART from each other make four unbroken streams, which read fastest. */
-AVX512 INLINE void dot_one_row(const Rounded *x, int bits, Span span, float *totals) {
-    enum { APART = OUTPUTS_PER_TASK / MOST_OUTPUTS };
-    int64_t inputs = x->w->inputs, stride = inputs * bits / 8;
-    int64_t distance = x->streams_fit_l1 ? AHEAD_IN_L1 : AHEAD_IN_L2;
-    for (int64_t done = 0; done < APART; done++) {
-        const uint8_t *packed = x->w->packed.data + (span.first + done) * stride;
-        __m512 sums[MOST_OUTPUTS][MOST_ROWS];
-        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) sums[o][0] = _mm512_setzero_ps();
-        for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
-            const uint8_t *run = packed + input * bits / 8;
-            uintptr_t ahead = (uintptr_t)run + distance;
-            /* Where a stream ends, that of the next task begins. */
-            if (done * stride + input * bits / 8 + distance >= APART * stride)
-                ahead += (OUTPUTS_PER_TASK - APART) * stride;
-            dot_run(x, bits, 0, 1, MOST_OUTPUTS, 0, input, run, APART * stride, ahead, sums);
-        }
-        UNROLLED for (int o = 0; o < MOST_OUTPUTS; o++) totals[done + o * APART] = _mm512_reduce_add_ps(sums[o][0]);
     }
 }
 
@@ -133,10 +102,6 @@ AVX512 INLINE void dot_band(const Rounded *x, int bits, int paired, int rows, in
 }
 
 AVX512 INLINE void dot_span(const Rounded *x, int bits, Span span, float *totals) {
-    if (x->rows == 1) {
-        dot_one_row(x, bits, span, totals);
-        return;
-    }
     for (int64_t done = 0; done < span.count; done += BAND)
         for (int64_t row = 0, rows; row < x->rows; row += rows) {
             int64_t left = x->rows - row, first = span.first + done;
