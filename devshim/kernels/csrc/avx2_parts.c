@@ -6,8 +6,9 @@
 
 #include "streams.h"
 
-/* The split depends on the shape alone, so that the thread count does not change a result. */
-enum { LEAST_TASKS = 16, LEAST_INPUTS = 256, LEAST_WIDTH = 1024, OUTPUTS_PER_SUM = 512 };
+/* Inputs are split by the shape alone, so that the thread count does not change a result. Each part's totals must then
+   cross between cores, so large teams split the outputs instead. */
+enum { LEAST_TASKS = 8, LEAST_INPUTS = 256, LEAST_WIDTH = 1024, OUTPUTS_PER_SUM = 512 };
 
 typedef struct {
     const Rounded *x;
@@ -48,7 +49,7 @@ enum Status multiply_in_parts(const Rounded *x, AddPart *add, int64_t width, int
     int64_t strips = x->w->outputs / STRIP, across = divide_up(strips * STRIP, width), threads = x->call->threads;
     int64_t parts = 1;
     while (parts * across < LEAST_TASKS && 2 * parts * LEAST_INPUTS <= x->w->inputs) parts *= 2;
-    while (parts * across < LEAST_TASKS && 2 * across * LEAST_WIDTH <= x->w->outputs) across *= 2;
+    while (parts * across < larger(LEAST_TASKS, 2 * threads) && 2 * across * LEAST_WIDTH <= x->w->outputs) across *= 2;
     Job job = {x, add, divide_up(strips, across) * STRIP, parts, NULL};
     int64_t spans = count_spans(x->w->outputs, job.width), tasks = spans * job.parts;
     char *memory = malloc((size_t)(64 + tasks * x->rows * job.width * 4));

@@ -4,9 +4,12 @@
 #if HAS_AVX2_KERNELS
 #include "avx512.h"
 
-/* Outputs that are APART from each other make unbroken streams, which read fastest. */
-enum { BLOCK = LARGEST_BLOCK, STREAMS = 4, APART = STRIP / STREAMS };
-enum { AHEAD_IN_L1 = 2048, AHEAD_IN_L2 = 4096, AHEAD_FROM_L2 = 512 };
+enum { BLOCK = LARGEST_BLOCK, MOST_STREAMS = 8 };
+/* Bytes that are prefetched, over all streams. */
+enum { AHEAD_IN_L1 = 8192, AHEAD_IN_L2 = 16384, AHEAD_FROM_L2 = 2048 };
+
+/* Outputs that lie apart make unbroken streams, which read fastest. */
+INLINE int count_streams(int bits) { return bits == 4 ? 4 : MOST_STREAMS; }
 
 AVX512 INLINE __m512i add_byte_dot(__m512i sum, __m512i unsigned_weights, __m512i digits) {
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_weights), "v"(digits));
@@ -44,41 +47,43 @@ AVX512 INLINE void add_run(const Rounded *x, int bits, int streams_fit_l1, int64
                            const uint8_t *packed, int64_t apart, int64_t ahead, __m512 *totals) {
     int64_t at = input / BLOCK * x->block_stride + row, blocks = smaller(LONGEST_RUN, x->w->inputs - input) / BLOCK;
     const int16_t *values = x->values + at * BLOCK;
-    __m512i sums[STREAMS][2] = {0};
-    UNROLLED for (int s = 0; s < STREAMS; s++) sums[s][0] = load_wide(start_of_run(x, input, row));
+    int streams = count_streams(bits);
+    __m512i sums[MOST_STREAMS][2] = {0};
+    UNROLLED for (int s = 0; s < streams; s++) sums[s][0] = load_wide(start_of_run(x, input, row));
     for (int64_t step = x->block_stride * BLOCK; blocks > 0; blocks--, values += step, packed += BLOCK * bits / 8) {
         __m512i digits[4];
         UNROLLED for (int i = 0; i < 4; i++) digits[i] = held(load_wide(values + 32 * i));
-        UNROLLED for (int s = 0; s < STREAMS; s++)
+        UNROLLED for (int s = 0; s < streams; s++)
             UNROLLED for (int line = 0; line < bits / 4; line++) {
                 const uint8_t *bytes = packed + s * apart + 64 * line;
                 if (streams_fit_l1) prefetch(bytes, ahead);
-                else prefetch_far(bytes, ahead), prefetch(bytes, AHEAD_FROM_L2);
+                else prefetch_far(bytes, ahead), prefetch(bytes, AHEAD_FROM_L2 / streams);
                 add_line(sums[s], bits, held(load_wide(bytes)), digits + 2 * line);
             }
     }
     __m512 step = _mm512_set1_ps(x->terms[at].step);
-    UNROLLED for (int s = 0; s < STREAMS; s++)
+    UNROLLED for (int s = 0; s < streams; s++)
         totals[s] = _mm512_fmadd_ps(_mm512_cvtepi32_ps(join_digits(sums[s])), step, totals[s]);
 }
 
 AVX512 INLINE void dot_span(const Rounded *x, int bits, Span span, float *to) {
     int64_t inputs = x->w->inputs, stride = inputs * bits / 8;
-    int64_t distance = x->streams_fit_l1 ? AHEAD_IN_L1 : AHEAD_IN_L2;
-    for (int64_t done = 0; done < APART; done++)
+    int streams = count_streams(bits), each = STRIP / streams;
+    int64_t distance = (x->streams_fit_l1 ? AHEAD_IN_L1 : AHEAD_IN_L2) / streams;
+    for (int64_t done = 0; done < each; done++)
         for (int64_t row = 0; row < x->rows; row++) {
             const uint8_t *packed = x->w->packed.data + (span.first + done) * stride;
-            __m512 totals[STREAMS] = {0};
+            __m512 totals[MOST_STREAMS] = {0};
             for (int64_t input = 0; input < inputs; input += LONGEST_RUN) {
                 /* Where a stream ends, that of the next task begins. */
-                int is_ending = done * stride + input * bits / 8 + distance >= APART * stride;
-                int64_t ahead = distance + (is_ending ? (STRIP - APART) * stride : 0);
+                int is_ending = done * stride + input * bits / 8 + distance >= each * stride;
+                int64_t ahead = distance + (is_ending ? (STRIP - each) * stride : 0);
                 const uint8_t *run = packed + input * bits / 8;
-                if (x->streams_fit_l1) add_run(x, bits, 1, row, input, run, APART * stride, ahead, totals);
-                else add_run(x, bits, 0, row, input, run, APART * stride, ahead, totals);
+                if (x->streams_fit_l1) add_run(x, bits, 1, row, input, run, each * stride, ahead, totals);
+                else add_run(x, bits, 0, row, input, run, each * stride, ahead, totals);
             }
-            UNROLLED for (int s = 0; s < STREAMS; s++)
-                to[row * STRIP + done + s * APART] = _mm512_reduce_add_ps(totals[s]);
+            UNROLLED for (int s = 0; s < streams; s++)
+                to[row * STRIP + done + s * each] = _mm512_reduce_add_ps(totals[s]);
         }
 }
 
