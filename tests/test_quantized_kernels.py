@@ -229,14 +229,17 @@ def test_the_plain_kernel_holds_one_tile_and_needs_no_shift(monkeypatch, name, t
 
 
 @pytest.mark.parametrize("team", ["openmp", "python"])
-def test_the_thread_count_does_not_change_a_result(built, team):
+@pytest.mark.parametrize("count", [3, 9])
+def test_the_thread_count_does_not_change_a_result(built, team, count):
     cases = [
         (sample(name, 1096, 1024), torch.randn(tokens, 1024))
         for name in ("int4", "gptq4", "desc_act4", "awq", "nf4")
         for tokens in (1, 9)
     ]
+    # A large team splits wide layers further.
+    cases += [(sample(name, 4240, 2048, 128), torch.randn(1, 2048)) for name in ("gptq4", "awq")]
     alone = [weight(x) for weight, x in cases]
-    torch.set_num_threads(3)
+    torch.set_num_threads(count)
     if team == "python":
         built.library.devshim_use_threads(threads.python_team, None)
     try:

@@ -53,7 +53,8 @@ typedef struct Kernel {
 } Kernel;
 
 extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, AVX2_MIXED, AVX2_SORTED, PANELS;
-extern const Kernel AVX512_ROWS, AVX512_ROW_STREAMS, AVX512_STREAMS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
+extern const Kernel AVX512_ROWS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
+extern const Kernel AVX512_ROW_STREAMS, AVX512_GPTQ_STREAMS, AVX512_AWQ_STREAMS;
 
 /* A task's outputs. A last strip that would be short starts early instead, and skips what is another task's. */
 typedef struct {

@@ -35,7 +35,8 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
         if (w->bits == 4 && is_scattered(w)) return &AVX512_SORTED;
         /* Intel's cores gain more from reading AWQ's short lines in long runs than from summing them in registers. */
         int64_t most_streamed = w->layout == AWQ && call->method == AVX512_INTEGERS ? MOST_STREAM_TOKENS : 1;
-        if (w->bits == 4 && is_input_major(w)) return tokens > most_streamed ? &AVX512_COLUMNS : &AVX512_STREAMS;
+        const Kernel *streams = w->layout == AWQ ? &AVX512_AWQ_STREAMS : &AVX512_GPTQ_STREAMS;
+        if (w->bits == 4 && is_input_major(w)) return tokens > most_streamed ? &AVX512_COLUMNS : streams;
     }
     if (call->method == AVX2_INTEGERS && tokens <= MOST_MIXED_TOKENS && w->bits == 4) {
         if (is_scattered(w)) return &AVX2_SORTED;

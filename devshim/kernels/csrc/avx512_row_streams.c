@@ -1,8 +1,8 @@
-/* Row-wise weights at one token. Weights stay bytes, and inputs are split into two, which needs less unpacking. */
+/* Row-wise weights at one token. */
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "avx512.h"
+#include "digits.h"
 
 enum { BLOCK = LARGEST_BLOCK, MOST_STREAMS = 8 };
 /* Bytes that are prefetched, over all streams. */
@@ -10,22 +10,6 @@ enum { AHEAD_IN_L1 = 8192, AHEAD_IN_L2 = 16384, AHEAD_FROM_L2 = 2048 };
 
 /* Outputs that lie apart make unbroken streams, which read fastest. */
 INLINE int count_streams(int bits) { return bits == 4 ? 4 : MOST_STREAMS; }
-
-AVX512 INLINE __m512i add_byte_dot(__m512i sum, __m512i unsigned_weights, __m512i digits) {
-    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_weights), "v"(digits));
-    return sum;
-}
-
-/* A value is 256 times its upper digit plus its lower, both signed bytes. Eight lower ones precede their upper. */
-AVX512 INLINE __m512i split_digits(__m512i values) {
-    const __m512i half = _mm512_set1_epi16(128);
-    const __m128i by_digit = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-    return _mm512_shuffle_epi8(_mm512_add_epi16(values, half) ^ half, _mm512_broadcast_i32x4(by_digit));
-}
-
-AVX512 INLINE __m512i join_digits(const __m512i *sums) {
-    return _mm512_add_epi32(sums[0], _mm512_slli_epi32(sums[1], 8));
-}
 
 /* Flipping its sign bit makes a field unsigned. The runs' starts take that back. */
 AVX512 INLINE __m512i biased(__m512i bytes, int bits, int field) {

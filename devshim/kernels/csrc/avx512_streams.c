@@ -2,17 +2,18 @@
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS
-#include "avx512.h"
+#include "digits.h"
 #include "streams.h"
 
-enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD = 2048, AHEAD_FROM_L2 = 512 };
+enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD_FROM_L2 = 512 };
+enum { AHEAD = 16384 }; /* Over all streams. */
 
 /* Adds the finished sums of 16 outputs to their totals. */
 AVX512 INLINE void add_scaled(const Block *block, int64_t column, __m512i sums) {
     const Weight *w = block->w;
     int64_t entry = block->entry + column;
-    prefetch(w->scales.data, (entry + w->outputs) * type_size(w->scale_type));
-    prefetch(w->zeros.data, (entry + w->outputs) >> 1);
+    prefetch_far(w->scales.data, (entry + w->outputs) * type_size(w->scale_type));
+    prefetch_far(w->zeros.data, (entry + w->outputs) >> 1);
     sums = _mm512_sub_epi32(sums, _mm512_mullo_epi32(load_wide_zeros(w, entry), _mm512_set1_epi32(block->terms.sum)));
     __m512 scale = load_sixteen(w->scales.data, w->scale_type, entry) * _mm512_set1_ps(block->terms.step);
     float *total = block->totals + column;
@@ -24,24 +25,24 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
     int64_t stride = block->w->outputs * 4, lines = block->size / 8 / GPTQ_STREAMS, apart = lines * stride;
     int64_t count = block->span.count, next = is_last ? GPTQ_STREAMS * apart - line * stride : stride;
     const uint8_t *words = block->w->packed.data + (block->input / 8 + line) * stride + block->span.first * 4;
-    __m512i pairs[GPTQ_STREAMS][4];
+    __m512i digits[GPTQ_STREAMS][4];
     UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++)
-        UNROLLED for (int i = 0; i < 4; i++) pairs[s][i] = spread_pair(block->values + 8 * (line + s * lines) + 2 * i);
+        UNROLLED for (int i = 0; i < 4; i++)
+            digits[s][i] = spread_pair(block->values + 8 * (line + s * lines) + 2 * i);
     for (int64_t column = 0; column < count; column += 16, words += 64) {
-        int64_t ahead = distance_ahead(AHEAD, column * 4, count * 4, next);
-        __m512i plain = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column);
-        __m512i raised = _mm512_setzero_si512(); /* Masking a field where it lies saves a shift. */
+        int64_t ahead = distance_ahead(AHEAD / GPTQ_STREAMS, column * 4, count * 4, next);
+        __m512i by_digit[2] = {is_first ? _mm512_setzero_si512() : load_wide(block->sums + column)};
         UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
             prefetch_far(words, s * apart + ahead);
             prefetch(words, s * apart + AHEAD_FROM_L2);
-            __m512i halves[2] = {held(load_wide(words + s * apart))};
-            halves[1] = _mm512_srli_epi16(halves[0], 8);
-            UNROLLED for (int i = 0; i < 2; i++) {
-                plain = add_dot(plain, halves[i] & _mm512_set1_epi16(0x0f), pairs[s][2 * i]);
-                raised = add_dot(raised, halves[i] & _mm512_set1_epi16(0xf0), pairs[s][2 * i + 1]);
+            __m512i bytes = held(load_wide(words + s * apart));
+            UNROLLED for (int field = 0; field < 2; field++) {
+                __m512i weights = (field ? _mm512_srli_epi16(bytes, 4) : bytes) & _mm512_set1_epi8(15);
+                UNROLLED for (int i = 0; i < 2; i++)
+                    by_digit[i] = add_byte_dot(by_digit[i], weights, digits[s][2 * i + field]);
             }
         }
-        __m512i sums = _mm512_add_epi32(plain, _mm512_srai_epi32(raised, 4));
+        __m512i sums = join_digits(by_digit);
         if (is_last) add_scaled(block, column, sums);
         else _mm512_storeu_si512(block->sums + column, sums);
     }
@@ -56,7 +57,8 @@ AVX512 INLINE void add_awq_lines(const Block *block, int64_t line, int is_first,
     UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2)
         pairs[s / 2] = spread_pair((int16_t[]){values[s * lines], values[(s + 1) * lines]});
     for (int64_t column = 0; column < count; column += STRIP, words += STRIP / 2) {
-        int64_t ahead = distance_ahead(AHEAD, column / 2, count / 2, next) + (column & STRIP ? apart : 0);
+        int64_t ahead = distance_ahead(AHEAD / AWQ_STREAMS, column / 2, count / 2, next);
+        if (column & STRIP) ahead += apart;
         UNROLLED for (int i = 0; i < 4; i++)
             sums[i] = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column + 16 * i);
         UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2) {
@@ -96,5 +98,19 @@ static enum Status multiply(const Rounded *x) {
     return multiply_in_parts(x, add_part, MOST_STREAM_WIDTH, sizeof(int32_t));
 }
 
-const Kernel AVX512_STREAMS = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
+AVX512 static void split_values(const Rounded *x, int64_t row) {
+    for (int64_t input = 0, at = row; input < x->w->inputs; input += x->block, at += x->block_stride)
+        for (int16_t *values = x->values + at * x->block, *stop = values + x->block; values < stop; values += 32)
+            _mm512_storeu_si512(values, split_digits(load_wide(values)));
+}
+
+/* The lower fields of a word's bytes come first. */
+static int input_by_bytes(const Weight *w, int place) {
+    (void)w;
+    return place / 8 * 8 + place % 4 * 2 + place / 4 % 2;
+}
+
+const Kernel AVX512_GPTQ_STREAMS = {multiply, input_by_bytes, split_values, .has_long_runs = 0, .splits_values = 1};
+/* Gathering four inputs into a lane would cost AWQ what bytes save. */
+const Kernel AVX512_AWQ_STREAMS = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
 #endif
