@@ -66,8 +66,9 @@ enum Status round_and_multiply(Rounded *x);
 void store_outputs(const Call *call, const float *totals, int64_t count, int64_t first);
 void store_span(const Rounded *x, Span span, float *totals, int64_t row_stride);
 
-/* avx2_rows.c */
-void scale_rows(const Rounded *x, Span span, float *totals, int64_t row_stride);
+/* avx2_spans.c, for row-wise weights. A kernel sets the unscaled totals of a span, whose rows are `width` apart. */
+typedef void DotSpan(const Rounded *x, Span span, float *totals);
+enum Status multiply_in_spans(const Rounded *x, DotSpan *dot, int64_t width);
 
 /* For a kernel that takes field 0 of `lanes` 16-bit lanes, then field 1 of the same lanes, and so on. */
 INLINE int input_by_fields(const Weight *w, int lanes, int place) {

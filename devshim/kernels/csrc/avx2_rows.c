@@ -112,32 +112,15 @@ AVX2 INLINE void dot_span(const Rounded *x, int bits, int block, Span span, floa
         }
 }
 
-AVX2 void scale_rows(const Rounded *x, Span span, float *totals, int64_t row_stride) {
-    for (int64_t row = 0; row < x->rows; row++)
-        for (int64_t i = 0; i < span.count; i += 8) {
-            float *at = totals + row * row_stride + i;
-            __m256 scales = load_eight(x->w->scales.data, x->w->scale_type, span.first + i);
-            _mm256_storeu_ps(at, _mm256_mul_ps(_mm256_loadu_ps(at), scales));
-        }
-}
-
-AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
-    const Rounded *x = context;
+AVX2 static void dot(const Rounded *x, Span span, float *totals) {
     const Weight *w = x->w;
-    Span span = span_at(w->outputs, OUTPUTS_PER_TASK, index);
-    float *totals = scratch;
     if (w->bits == 4 && x->block == 128) dot_span(x, 4, 128, span, totals);
     else if (w->bits == 4) dot_span(x, 4, 64, span, totals);
     else if (x->block == 128) dot_span(x, 8, 128, span, totals);
     else dot_span(x, 8, 64, span, totals);
-    scale_rows(x, span, totals, OUTPUTS_PER_TASK);
-    store_span(x, span, totals, OUTPUTS_PER_TASK);
 }
 
-static enum Status multiply(const Rounded *x) {
-    int64_t tasks = count_spans(x->w->outputs, OUTPUTS_PER_TASK);
-    return run_tasks(multiply_span, (void *)x, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
-}
+static enum Status multiply(const Rounded *x) { return multiply_in_spans(x, dot, OUTPUTS_PER_TASK); }
 
 static int input_at(const Weight *w, int place) { return input_by_fields(w, 16, place); }
 

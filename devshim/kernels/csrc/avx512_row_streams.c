@@ -71,19 +71,12 @@ AVX512 INLINE void dot_span(const Rounded *x, int bits, Span span, float *to) {
         }
 }
 
-AVX512 static void multiply_span(void *context, int64_t index, void *totals) {
-    const Rounded *x = context;
-    Span span = span_at(x->w->outputs, STRIP, index);
+AVX512 static void dot(const Rounded *x, Span span, float *totals) {
     if (x->w->bits == 4) dot_span(x, 4, span, totals);
     else dot_span(x, 8, span, totals);
-    scale_rows(x, span, totals, STRIP);
-    store_span(x, span, totals, STRIP);
 }
 
-static enum Status multiply(const Rounded *x) {
-    int64_t tasks = count_spans(x->w->outputs, STRIP);
-    return run_tasks(multiply_span, (void *)x, tasks, x->call->threads, x->rows * STRIP * 4);
-}
+static enum Status multiply(const Rounded *x) { return multiply_in_spans(x, dot, STRIP); }
 
 /* Each 64 values become their lower digits, then their upper. A run starts at minus what weights of 0 would give. */
 AVX512 INLINE void split_values(const Rounded *x, int bits, int64_t row) {

@@ -114,13 +114,9 @@ AVX512 INLINE void dot_span(const Rounded *x, int bits, Span span, float *totals
         }
 }
 
-AVX512 static void multiply_span(void *context, int64_t index, void *totals) {
-    const Rounded *x = context;
-    Span span = span_at(x->w->outputs, OUTPUTS_PER_TASK, index);
+AVX512 static void dot(const Rounded *x, Span span, float *totals) {
     if (x->w->bits == 4) dot_span(x, 4, span, totals);
     else dot_span(x, 8, span, totals);
-    scale_rows(x, span, totals, OUTPUTS_PER_TASK);
-    store_span(x, span, totals, OUTPUTS_PER_TASK);
 }
 
 /* Each lane starts at what weights of -8 would give in the three unsigned fields, less the xy of paired products. */
@@ -140,10 +136,7 @@ AVX512 static void find_starts(const Rounded *x, int64_t row) {
     }
 }
 
-static enum Status multiply(const Rounded *x) {
-    int64_t tasks = count_spans(x->w->outputs, OUTPUTS_PER_TASK);
-    return run_tasks(multiply_span, (void *)x, tasks, x->call->threads, x->rows * OUTPUTS_PER_TASK * 4);
-}
+static enum Status multiply(const Rounded *x) { return multiply_in_spans(x, dot, OUTPUTS_PER_TASK); }
 
 static int input_at(const Weight *w, int place) { return input_by_fields(w, 32, place); }
 
