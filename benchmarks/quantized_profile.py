@@ -36,7 +36,7 @@ def best_passes(contenders, x, rounds, library):
     """Milliseconds a layer for each contender: in all, and in the native kernel. The passes alternate."""
     passes = {name: [] for name in contenders}
     for _, (name, (one_pass, count)) in itertools.product(range(rounds), contenders.items()):
-        one_pass(x[:1])  # Untimed, so that a single layer is in the cache.
+        one_pass(x[:8])  # Untimed, so that a single layer is in the cache, and the call is a repeat up to 8 tokens.
         library.seconds, start = 0.0, time.thread_time()
         one_pass(x)
         passes[name].append([seconds * 1e3 / count for seconds in (time.thread_time() - start, library.seconds)])
