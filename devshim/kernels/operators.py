@@ -59,13 +59,13 @@ def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight
     torch.library.register_autograd(f"devshim::{name}", backward, setup_context=remember, lib=_library)
 
     def linear(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
-        """At one token on the CPU, the dispatcher would add a sixth to the time. It is skipped where it can be."""
+        """At one token, the dispatcher would add a sixth to the CPU's time. It is skipped where it can be."""
         if transposed or _is_watched():
             return operator(x, transposed, *weight)
         out = repeats.repeat(describe, x, weight)
         if out is not None:
             return out
-        if type(x) is not Tensor or not x.is_cpu or x.requires_grad or _is_traced_before_dispatch():
+        if type(x) is not Tensor or not (x.is_cpu or x.is_cuda) or x.requires_grad or _is_traced_before_dispatch():
             return operator(x, transposed, *weight)
         described = describe(*weight)
         out = product.multiply(x, described)

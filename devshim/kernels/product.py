@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from devshim.kernels import gpu, native, tiled
-from devshim.kernels.weight import PackedWeight
+from devshim.kernels.weight import FLOATS, PackedWeight
 
 
 def result_shape(x: Tensor, weight: PackedWeight, transposed: bool) -> tuple[int, ...]:
@@ -26,12 +26,17 @@ def multiply(x: Tensor, weight: PackedWeight, transposed: bool = False) -> Tenso
         if out is not None:
             return out
     x = x.reshape(-1, x.shape[-1])
-    out = gpu.multiply(x, weight, transposed) if x.is_cuda else None
-    return (tiled.multiply(x, weight, transposed, _expander(weight)) if out is None else out).reshape(shape)
+    if triton := gpu.kernel_for(weight):
+        product: Tensor = triton.multiply(x, weight, transposed)
+        return product.reshape(shape)
+    return tiled.multiply(x, weight, transposed, _expander(weight)).reshape(shape)
 
 
 def dense(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The whole matrix, for callers that ask for just that."""
+    if dtype in FLOATS and (triton := gpu.kernel_for(weight)):
+        whole: Tensor = triton.expand(weight, dtype, 0, weight.outputs)
+        return whole
     with torch.no_grad():
         return tiled.dense(weight, dtype, _expander(weight))
 
