@@ -47,6 +47,7 @@ def compile_for(target, launch):
 
 
 def check_compiling():
+    triton_launch._gpu = lambda device: triton_launch._Gpu(cores=4, has_matrix_cores=True)  # As these targets have.
     targets = [GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx90a", 64), GPUTarget("hip", "gfx1201", 32)]
     # Each layout, every form and every dtype, spread over the targets.
     cases = [("int4", 1), ("int4", 8), ("baichuan", 1), ("desc_act3", 1), ("awq", 8), ("nested", 1), ("gptq4", None)]
