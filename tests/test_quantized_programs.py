@@ -71,6 +71,7 @@ def test_odd_sizes_under_address_sanitizer(project):
     if not os.path.exists(runtime):
         pytest.skip("libasan is not installed")
     flags = ["-O1", "-shared", "-fPIC", "-fsanitize=address", "-Wall", "-Wextra", "-Werror"]
+    flags += ["--param", "asan-instrumentation-with-call-threshold=0"]  # The same checks, and faster to compile.
     project.command("gcc", *flags, *(ROOT / "devshim/kernels/csrc").glob("*.c"), "-o", "checked.so")
     source = """
         import torch
