@@ -24,7 +24,7 @@ def built():
     return native.kernel()
 
 
-INTEGER_METHODS = Method.AVX2_INTEGERS, Method.AVX512_INTEGERS, Method.AVX512_PAIRED
+INTEGER_METHODS = [method for method in Method if method >= Method.AVX2_INTEGERS]
 
 
 @pytest.fixture(params=["plain", *Method], ids=lambda method: getattr(method, "name", method))

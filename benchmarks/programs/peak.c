@@ -3,12 +3,16 @@
 #include <stdio.h>
 #include <time.h>
 
-#ifdef __AVX512VNNI__
+#ifdef __AVX512BW__
 typedef __m512i Vector;
+#else
+typedef __m256i Vector;
+#endif
+
+#ifdef __AVX512VNNI__
 #define WIDE(sum) __asm__ volatile("vpdpwssd %1, %1, %0" : "+v"(sum) : "v"(input))
 #define NARROW(sum) __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(input))
 #else
-typedef __m256i Vector;
 #define WIDE(sum) __asm__ volatile("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(spare) : "x"(input))
 #define NARROW(sum) __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(spare) : "x"(input))
 #endif

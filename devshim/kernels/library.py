@@ -7,7 +7,7 @@ import enum
 import os
 import sys
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 PATH = os.path.join(os.path.dirname(__file__), "devshim_cpu" + (".dll" if sys.platform == "win32" else ".so"))
 WAY_OUT = "install a devshim wheel for this platform, or reinstall devshim with GCC or Clang on the PATH"
 
@@ -16,9 +16,10 @@ class Method(enum.IntEnum):
     PORTABLE = 0
     AVX2_FLOATS = 1
     AVX2_INTEGERS = 2
-    AVX512_INTEGERS = 3
+    AVX512_NO_VNNI = 3
+    AVX512_INTEGERS = 4
     # The same with fewer multiplications and more additions, which pays on AMD.
-    AVX512_PAIRED = 4
+    AVX512_PAIRED = 5
 
 
 class UnavailableError(Exception):
@@ -47,4 +48,4 @@ def describe() -> str:
         return f"plain torch, since {error}; {WAY_OUT}"
     if method == Method.PORTABLE:
         return "the native kernel in portable C"
-    return f"the native {'AVX-512' if method >= Method.AVX512_INTEGERS else 'AVX2'} kernel"
+    return f"the native {'AVX-512' if method >= Method.AVX512_NO_VNNI else 'AVX2'} kernel"

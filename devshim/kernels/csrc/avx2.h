@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include "kernel.h"
+#include "variants.h"
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #ifdef __SANITIZE_ADDRESS__ /* Checking every unrolled copy takes minutes to compile. */
@@ -53,8 +54,8 @@ typedef struct Kernel {
 } Kernel;
 
 extern const Kernel AVX2_ROWS, AVX2_STREAMS, AVX2_CODEBOOK, AVX2_MIXED, AVX2_SORTED, PANELS;
-extern const Kernel AVX512_ROWS, AVX512_CODEBOOK, AVX512_COLUMNS, AVX512_SORTED;
-extern const Kernel AVX512_ROW_STREAMS, AVX512_GPTQ_STREAMS, AVX512_AWQ_STREAMS;
+extern const Kernel BOTH(AVX512_ROWS), BOTH(AVX512_CODEBOOK), BOTH(AVX512_COLUMNS), BOTH(AVX512_SORTED);
+extern const Kernel BOTH(AVX512_GPTQ_STREAMS), BOTH(AVX512_AWQ_STREAMS), AVX512_ROW_STREAMS;
 
 /* A task's outputs. A last strip that would be short starts early instead, and skips what is another task's. */
 typedef struct {
@@ -82,7 +83,7 @@ INLINE int32_t *start_of_run(const Rounded *x, int64_t input, int64_t row) {
 }
 
 /* See avx512.h. With fewer tokens, its corrections cost more than it saves. */
-INLINE int is_paired(const Rounded *x) { return x->call->method == AVX512_PAIRED && x->tokens >= 4; }
+INLINE int is_paired(const Rounded *x) { return USES_VNNI && x->call->method == AVX512_PAIRED && x->tokens >= 4; }
 
 /* True where GPTQ's values must be picked one by one: with desc_act, or when they cross words. */
 INLINE int is_scattered(const Weight *w) { return w->groups.bytes || w->bits == 3; }

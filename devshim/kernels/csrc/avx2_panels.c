@@ -185,7 +185,7 @@ AVX2 static void multiply_span(void *context, int64_t index, void *scratch) {
             Upcoming next = upcoming_memory(x, span, strip, input);
             float *to = totals + strip * x->rows * STRIP;
             fill_panel(x, span.first + strip * STRIP, input, (MixedStrip *)copied + strip, panel);
-            if (x->call->method >= AVX512_INTEGERS) multiply_panel_avx512(x, at, panel, to, next);
+            if (has_avx512(x->call)) VARIANT_FOR(x->call, multiply_panel_avx512)(x, at, panel, to, next);
             else if (x->block == 128) multiply_panel(x, 128, at, panel, to, next);
             else if (x->block == 64) multiply_panel(x, 64, at, panel, to, next);
             else multiply_panel(x, 32, at, panel, to, next);

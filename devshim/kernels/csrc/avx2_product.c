@@ -27,16 +27,19 @@ static int has_large_l1(void) {
 static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t block) {
     int64_t tokens = call->tokens;
     if (w->layout == CODEBOOK) {
-        if (block != PIECE) return &AVX512_CODEBOOK;
+        if (block != PIECE) return VARIANT_FOR(call, AVX512_CODEBOOK);
         return tokens <= MOST_AVX2_CODEBOOK_TOKENS ? &AVX2_CODEBOOK : NULL;
     }
-    if (call->method >= AVX512_INTEGERS && tokens <= MOST_AVX512_TOKENS) {
-        if (!is_input_major(w) && block == LARGEST_BLOCK) return tokens > 1 ? &AVX512_ROWS : &AVX512_ROW_STREAMS;
-        if (w->bits == 4 && is_scattered(w)) return &AVX512_SORTED;
-        /* Intel's cores gain more from reading AWQ's short lines in long runs than from summing them in registers. */
-        int64_t most_streamed = w->layout == AWQ && call->method == AVX512_INTEGERS ? MOST_STREAM_TOKENS : 1;
-        const Kernel *streams = w->layout == AWQ ? &AVX512_AWQ_STREAMS : &AVX512_GPTQ_STREAMS;
-        if (w->bits == 4 && is_input_major(w)) return tokens > most_streamed ? &AVX512_COLUMNS : streams;
+    if (has_avx512(call) && tokens <= MOST_AVX512_TOKENS) {
+        if (!is_input_major(w) && block == LARGEST_BLOCK)
+            return tokens == 1 && call->method != AVX512_NO_VNNI ? &AVX512_ROW_STREAMS : VARIANT_FOR(call, AVX512_ROWS);
+        if (w->bits == 4 && is_scattered(w)) return VARIANT_FOR(call, AVX512_SORTED);
+        if (w->bits == 4 && is_input_major(w)) {
+            /* Intel's cores gain more from reading AWQ's short lines in long runs than from summing in registers. */
+            int64_t most_streamed = w->layout == AWQ && call->method != AVX512_PAIRED ? MOST_STREAM_TOKENS : 1;
+            if (tokens > most_streamed) return VARIANT_FOR(call, AVX512_COLUMNS);
+            return w->layout == AWQ ? VARIANT_FOR(call, AVX512_AWQ_STREAMS) : VARIANT_FOR(call, AVX512_GPTQ_STREAMS);
+        }
     }
     if (call->method == AVX2_INTEGERS && tokens <= MOST_MIXED_TOKENS && w->bits == 4) {
         if (is_scattered(w)) return &AVX2_SORTED;
@@ -49,7 +52,7 @@ static const Kernel *choose_kernel(const Weight *w, const Call *call, int64_t bl
 static int64_t choose_block(const Weight *w, const Call *call) {
     if (w->layout == CODEBOOK) {
         if (call->type == FLOAT32 || w->inputs % PIECE || w->group_size % PIECE) return 0;
-        return call->method >= AVX512_INTEGERS && w->inputs % (2 * PIECE) == 0 ? 2 * PIECE : PIECE;
+        return has_avx512(call) && w->inputs % (2 * PIECE) == 0 ? 2 * PIECE : PIECE;
     }
     for (int64_t block = LARGEST_BLOCK; block >= 32; block /= 2)
         if (w->inputs % block == 0 && w->group_size % block == 0) return block;

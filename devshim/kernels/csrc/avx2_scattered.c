@@ -23,7 +23,7 @@ typedef struct {
     int64_t width;
 } Job;
 
-INLINE int uses_avx512(const Call *call, int64_t bits) { return call->method >= AVX512_INTEGERS && bits <= 4; }
+INLINE int uses_avx512(const Call *call, int64_t bits) { return has_avx512(call) && bits <= 4; }
 INLINE int slice_width(const Call *call, int64_t bits) { return uses_avx512(call, bits) ? WIDE_SLICE : SLICE; }
 
 /* Lists the scales as [slice][group][output], and starts the totals at what the zero points take off. */

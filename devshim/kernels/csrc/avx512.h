@@ -8,14 +8,23 @@
 
 #include "panels.h"
 
+#if USES_VNNI
 #define AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")))
+#else
+#define AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw")))
+#endif
 
 AVX512 INLINE __m512i load_wide(const void *at) { return _mm512_loadu_si512(at); }
 AVX512 INLINE __m512i spread_pair(const int16_t *at) { return _mm512_set1_epi32((int)load_word((const uint8_t *)at)); }
 
 /* In assembly, or GCC copies each sum to another register and back. */
 AVX512 INLINE __m512i add_dot(__m512i sum, __m512i weights, __m512i values) {
+#if USES_VNNI
     __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(values));
+#else
+    __m512i product;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=v"(product) : "v"(weights), "v"(values));
+#endif
     return sum;
 }
 

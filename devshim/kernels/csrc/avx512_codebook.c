@@ -67,5 +67,5 @@ static enum Status multiply(const Rounded *x) { return multiply_codes(x, dot); }
 
 static int input_at(const Weight *w, int place) { return input_by_fields(w, 32, place); }
 
-const Kernel AVX512_CODEBOOK = {multiply, input_at, NULL, .has_long_runs = 1};
+const Kernel VARIANT(AVX512_CODEBOOK) = {multiply, input_at, NULL, .has_long_runs = 1};
 #endif

@@ -103,8 +103,8 @@ AVX512 INLINE void multiply_rows(const Rounded *x, int is_awq, int size, int64_t
     }
 }
 
-AVX512 void multiply_block(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
-                           Upcoming *next) {
+AVX512 void VARIANT(multiply_block)(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
+                                    Upcoming *next) {
     int size = (int)x->block, is_awq = x->w->layout == AWQ || is_scattered(x->w);
     if (is_awq && size == LARGEST_BLOCK) multiply_rows(x, 1, LARGEST_BLOCK, at, block, totals, row_stride, next);
     else if (is_awq) multiply_rows(x, 1, size, at, block, totals, row_stride, next);
@@ -158,7 +158,7 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
             }
             load_group(w, group * w->outputs + first, &block);
             if (w->layout == AWQ) deal_awq_columns(block.zeros), deal_awq_columns(block.scales);
-            multiply_block(x, at, &block, totals + done, row_stride, &next);
+            VARIANT(multiply_block)(x, at, &block, totals + done, row_stride, &next);
         }
     }
     for (int64_t row = 0; w->layout == AWQ && row < x->rows; row++)
@@ -178,9 +178,9 @@ static enum Status multiply(const Rounded *x) {
     return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, x->rows * (job.width + 16) * 4);
 }
 
-AVX512 void prepare_columns(const Rounded *x, int64_t row) {
+AVX512 void VARIANT(prepare_columns)(const Rounded *x, int64_t row) {
     if (is_paired(x)) find_own_products(x, row, 4, 2);
 }
 
-const Kernel AVX512_COLUMNS = {multiply, input_in_pairs, prepare_columns, .has_long_runs = 0};
+const Kernel VARIANT(AVX512_COLUMNS) = {multiply, input_in_pairs, VARIANT(prepare_columns), .has_long_runs = 0};
 #endif

@@ -1,4 +1,5 @@
 /* NF4 and FP4 at a few float32 tokens. Their 16 values fill one register, so one instruction looks up 16 weights. */
+#define WITHOUT_VNNI
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS

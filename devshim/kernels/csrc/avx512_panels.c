@@ -7,7 +7,9 @@
 /* Pairing six of every eight steps keeps the multipliers and the adders about equally busy. */
 enum { PARTS = VECTORS / 2, STEPS = 8, PAIRED_STEPS = 6, MOST_PAIRED_ROWS = 8, MOST_PLAIN_ROWS = 6 };
 
+#if USES_VNNI
 AVX512 void prepare_panel_pairs(const Rounded *x, int64_t row) { find_own_products(x, row, STEPS, PAIRED_STEPS); }
+#endif
 
 /* `parts` vectors of 16 outputs, from vector `first` on. */
 AVX512 INLINE void multiply_tile(const Rounded *x, int paired, int rows, int parts, int first, int block, int64_t at,
@@ -88,7 +90,8 @@ AVX512 INLINE void multiply_rows_of(const Rounded *x, int block, int64_t at, con
     }
 }
 
-AVX512 void multiply_panel_avx512(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next) {
+AVX512 void VARIANT(multiply_panel_avx512)(const Rounded *x, int64_t at, const Panel *panel, float *totals,
+                                           Upcoming next) {
     if (x->block == 128) multiply_rows_of(x, 128, at, panel, totals, next);
     else if (x->block == 64) multiply_rows_of(x, 64, at, panel, totals, next);
     else multiply_rows_of(x, 32, at, panel, totals, next);

@@ -140,5 +140,5 @@ static enum Status multiply(const Rounded *x) { return multiply_in_spans(x, dot,
 
 static int input_at(const Weight *w, int place) { return input_by_fields(w, 32, place); }
 
-const Kernel AVX512_ROWS = {multiply, input_at, find_starts, .has_long_runs = 1};
+const Kernel VARIANT(AVX512_ROWS) = {multiply, input_at, find_starts, .has_long_runs = 1};
 #endif

@@ -1,4 +1,5 @@
 /* GPTQ with desc_act at one token. One vector holds an input times every value of a field, which then indexes it. */
+#define WITHOUT_VNNI
 #include "kernel.h"
 
 #if HAS_AVX2_KERNELS

@@ -69,7 +69,7 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
             Block block;
             block.lines = (const uint8_t *)pairs[done / STRIP], block.stride = 4 * sizeof pairs[0][0];
             load_group(w, input / w->group_size * w->outputs + span.first + done, &block);
-            multiply_block(x, at, &block, totals + done, WIDTH, &next);
+            VARIANT(multiply_block)(x, at, &block, totals + done, WIDTH, &next);
         }
     }
     store_span(x, span, totals, WIDTH);
@@ -80,5 +80,5 @@ static enum Status multiply(const Rounded *x) {
     return run_tasks(multiply_span, (void *)x, count_spans(x->w->outputs, WIDTH), x->call->threads, scratch_bytes);
 }
 
-const Kernel AVX512_SORTED = {multiply, input_in_pairs, prepare_columns, .has_long_runs = 0};
+const Kernel VARIANT(AVX512_SORTED) = {multiply, input_in_pairs, VARIANT(prepare_columns), .has_long_runs = 0};
 #endif

@@ -31,7 +31,8 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
             digits[s][i] = spread_pair(block->values + 8 * (line + s * lines) + 2 * i);
     for (int64_t column = 0; column < count; column += 16, words += 64) {
         int64_t ahead = distance_ahead(AHEAD / GPTQ_STREAMS, column * 4, count * 4, next);
-        __m512i by_digit[2] = {is_first ? _mm512_setzero_si512() : load_wide(block->sums + column)};
+        __m512i earlier = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column);
+        __m512i by_digit[2] = {USES_VNNI ? earlier : _mm512_setzero_si512()};
         UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
             prefetch_far(words, s * apart + ahead);
             prefetch(words, s * apart + AHEAD_FROM_L2);
@@ -42,7 +43,7 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
                     by_digit[i] = add_byte_dot(by_digit[i], weights, digits[s][2 * i + field]);
             }
         }
-        __m512i sums = join_digits(by_digit);
+        __m512i sums = USES_VNNI ? join_digits(by_digit) : _mm512_add_epi32(earlier, join_digits(by_digit));
         if (is_last) add_scaled(block, column, sums);
         else _mm512_storeu_si512(block->sums + column, sums);
     }
@@ -110,7 +111,7 @@ static int input_by_bytes(const Weight *w, int place) {
     return place / 8 * 8 + place % 4 * 2 + place / 4 % 2;
 }
 
-const Kernel AVX512_GPTQ_STREAMS = {multiply, input_by_bytes, split_values, .has_long_runs = 0, .splits_values = 1};
+const Kernel VARIANT(AVX512_GPTQ_STREAMS) = {multiply, input_by_bytes, split_values, .splits_values = 1};
 /* Gathering four inputs into a lane would cost AWQ what bytes save. */
-const Kernel AVX512_AWQ_STREAMS = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
+const Kernel VARIANT(AVX512_AWQ_STREAMS) = {multiply, input_in_pairs, NULL, .has_long_runs = 0};
 #endif

@@ -31,6 +31,6 @@ AVX512 INLINE void load_group(const Weight *w, int64_t entry, Block *block) {
 }
 
 /* avx512_columns.c. With desc_act, the block's lines are pairs as for AWQ. */
-void prepare_columns(const Rounded *x, int64_t row);
-void multiply_block(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
-                    Upcoming *next);
+void VARIANT(prepare_columns)(const Rounded *x, int64_t row);
+void VARIANT(multiply_block)(const Rounded *x, int64_t at, const Block *block, float *totals, int64_t row_stride,
+                             Upcoming *next);

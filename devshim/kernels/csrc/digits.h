@@ -4,9 +4,14 @@
 
 #include "avx512.h"
 
+/* Without VNNI the sum has 16-bit lanes, which hold eight such dots of 4-bit weights. */
 AVX512 INLINE __m512i add_byte_dot(__m512i sum, __m512i unsigned_weights, __m512i digits) {
+#if USES_VNNI
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_weights), "v"(digits));
     return sum;
+#else
+    return _mm512_add_epi16(sum, _mm512_maddubs_epi16(unsigned_weights, digits));
+#endif
 }
 
 /* A value is 256 times its upper digit plus its lower, both signed bytes. Eight lower ones precede their upper. */
@@ -17,5 +22,6 @@ AVX512 INLINE __m512i split_digits(__m512i values) {
 }
 
 AVX512 INLINE __m512i join_digits(const __m512i *sums) {
+    if (!USES_VNNI) return add_dot(_mm512_madd_epi16(sums[0], _mm512_set1_epi16(1)), sums[1], _mm512_set1_epi16(256));
     return _mm512_add_epi32(sums[0], _mm512_slli_epi32(sums[1], 8));
 }

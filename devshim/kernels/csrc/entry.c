@@ -72,7 +72,8 @@ static int detect_method(void) {
     unsigned a, b, c, d;
     int has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     if (!(has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return PORTABLE;
-    if (!(__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))) return AVX2_INTEGERS;
+    if (!__builtin_cpu_supports("avx512bw")) return AVX2_INTEGERS;
+    if (!__builtin_cpu_supports("avx512vnni")) return AVX512_NO_VNNI;
     return __builtin_cpu_is("amd") ? AVX512_PAIRED : AVX512_INTEGERS;
 #else
     return PORTABLE;

@@ -32,7 +32,7 @@ static float dot(int64_t method, const float *a, const float *b, int64_t count) 
 
 INLINE int takes_avx512(const Weight *w, const Call *call) {
     int is_round = w->inputs % 128 == 0 && w->group_size % 64 == 0 && w->inputs / 16 <= PIECE;
-    return call->method >= AVX512_INTEGERS && w->layout == CODEBOOK && is_round;
+    return has_avx512(call) && w->layout == CODEBOOK && is_round;
 }
 
 static void add_rows(const Product *job, int64_t first, int64_t count, Scratch *scratch) {

@@ -14,10 +14,10 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* native.py repeats the enums and the two structures. INTERFACE_VERSION changes when an old library cannot serve. */
-enum { INTERFACE_VERSION = 1 };
+enum { INTERFACE_VERSION = 2 };
 enum Layout { ROWS_HIGH_FIRST, ROWS_LOW_FIRST, CODEBOOK, GPTQ, AWQ };
 enum Type { FLOAT32, FLOAT16, BFLOAT16 };
-enum Method { PORTABLE, AVX2_FLOATS, AVX2_INTEGERS, AVX512_INTEGERS, AVX512_PAIRED };
+enum Method { PORTABLE, AVX2_FLOATS, AVX2_INTEGERS, AVX512_NO_VNNI, AVX512_INTEGERS, AVX512_PAIRED };
 enum Status { DONE, DONE_IN_INTEGERS, DECLINED, BAD_SHAPE, BAD_GROUP, NO_MEMORY };
 
 typedef struct {
@@ -44,6 +44,7 @@ INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t type_size(int64_t type) { return type == FLOAT32 ? 4 : 2; }
+INLINE int has_avx512(const Call *call) { return call->method >= AVX512_NO_VNNI; }
 /* GPTQ and AWQ store the weights of one input side by side. The others store those of one output so. */
 INLINE int is_input_major(const Weight *w) { return w->layout == GPTQ || w->layout == AWQ; }
 

@@ -69,4 +69,5 @@ INLINE void store_strips(const Rounded *x, Span span, float *totals) {
 
 /* avx512_panels.c */
 void prepare_panel_pairs(const Rounded *x, int64_t row);
-void multiply_panel_avx512(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next);
+typedef void MultiplyPanel(const Rounded *x, int64_t at, const Panel *panel, float *totals, Upcoming next);
+MultiplyPanel BOTH(multiply_panel_avx512);

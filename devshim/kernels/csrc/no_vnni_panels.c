@@ -1,0 +1,3 @@
+/* See variants.h. */
+#define WITHOUT_VNNI
+#include "avx512_panels.c"
