@@ -46,8 +46,8 @@ def compile_for(target, launch):
     return triton.compile(source, target=target, options=launch.options)
 
 
-def check_compiling():
-    triton_launch._gpu = lambda device: triton_launch._Gpu(cores=4, has_matrix_cores=True)  # As these targets have.
+def check_compiling(has_matrix_cores):
+    triton_launch._gpu = lambda device: triton_launch._Gpu(4, has_matrix_cores)
     targets = [GPUTarget("hip", "gfx1100", 32), GPUTarget("hip", "gfx90a", 64), GPUTarget("hip", "gfx1201", 32)]
     # Each layout, every form and every dtype, spread over the targets.
     cases = [("int4", 1), ("int4", 8), ("baichuan", 1), ("desc_act3", 1), ("awq", 8), ("nested", 1), ("gptq4", None)]
@@ -63,6 +63,7 @@ def check_compiling():
 if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1] == "compile":
-        check_compiling()
+        check_compiling(has_matrix_cores=False)
+        check_compiling(has_matrix_cores=True)
     else:
         check_results({"interpret": "cpu", "gpu": "cuda"}[sys.argv[1]])
