@@ -72,13 +72,15 @@ def test_every_height_of_tile_with_sums_at_their_largest(kernel, name):
 
 @pytest.mark.parametrize("kernel", INTEGER_METHODS, indirect=True)
 @pytest.mark.parametrize("name", ["gptq4", "gptq8", "desc_act2", "desc_act4", "desc_act8", "awq"])
-@pytest.mark.parametrize(("outputs", "inputs", "group"), [(4240, 544, 32), (1104, 1408, 64), (2256, 1280, 256)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group"), [(4240, 544, 32), (1104, 1408, 64), (2256, 1280, 256), (6160, 256, 128)]
+)
 def test_layers_that_are_split_into_many_tasks(kernel, name, outputs, inputs, group):
     weight = sample(name, outputs, inputs, group)
     torch.set_num_threads(3)
     for tokens, outlier in ((1, 1), (1, 1000), (2, 1000), (8, 1)):
         x = torch.randn(tokens, inputs)
-        x[0, 5] *= outlier
+        x[0, 5] = outlier
         assert relative_error(weight(x), x.double() @ weight.matrix.T) < 1e-4, (tokens, outlier)
 
 

@@ -5,10 +5,17 @@
 #include "columns.h"
 
 enum { MOST_COLUMNS_PER_TASK = 1024, MOST_ROWS = 8 };
+/* AWQ's lines are short, and the two strips of a cache line are paired together. Skylake is faster if it reads longer
+   runs, and pairs all of a block at once. */
+enum { MOST_AWQ_COLUMNS_PER_TASK = USES_VNNI ? MOST_COLUMNS_PER_TASK : 2048 };
+enum { STRIPS_PAIRED = USES_VNNI ? 2 : MOST_AWQ_COLUMNS_PER_TASK / STRIP };
+
+/* One block of one strip of AWQ. The spare vector keeps strips in other cache sets. */
+typedef __m512i Pairs[LARGEST_BLOCK / 2 + 1];
 
 typedef struct {
     const Rounded *x;
-    int64_t width;
+    int64_t width, strips_paired;
 } Job;
 
 /* The weights of `parts` vectors of 16 outputs, from vector `first` on, for each pair of a line's inputs. */
@@ -73,14 +80,21 @@ AVX512 INLINE void multiply_tile(const Rounded *x, int is_awq, int size, int pai
     *upcoming = next;
 }
 
+/* With a size that is not a constant, GCC keeps the place of each value on the stack. */
+AVX512 INLINE void multiply_tall_tile(const Rounded *x, int is_awq, int paired, int first, int64_t at,
+                                      const Block *block, float *totals, int64_t apart, Upcoming *next) {
+    int size = (int)x->block;
+    if (size < LARGEST_BLOCK)
+        multiply_tile(x, is_awq, size, paired, MOST_ROWS, 2, first, at, block, totals, apart, next);
+    else multiply_tile(x, is_awq, LARGEST_BLOCK, paired, MOST_ROWS, 2, first, at, block, totals, apart, next);
+}
+
 /* These fill all the registers. Each has a function of its own, or GCC keeps what they share and spills their sums. */
 #define DEFINE_TALL_TILE(name, is_awq, first)                                                                          \
     AVX512 __attribute__((noinline)) static void name(const Rounded *x, int64_t at, const Block *block, float *totals, \
                                                       int64_t apart, Upcoming *next) {                                 \
-        int size = (int)x->block;                                                                                      \
-        if (!is_paired(x)) multiply_tile(x, is_awq, size, 0, MOST_ROWS, 2, first, at, block, totals, apart, next);     \
-        else if (size == 128) multiply_tile(x, is_awq, 128, 1, MOST_ROWS, 2, first, at, block, totals, apart, next);   \
-        else multiply_tile(x, is_awq, size, 1, MOST_ROWS, 2, first, at, block, totals, apart, next);                   \
+        if (is_paired(x)) multiply_tall_tile(x, is_awq, 1, first, at, block, totals, apart, next);                     \
+        else multiply_tall_tile(x, is_awq, 0, first, at, block, totals, apart, next);                                  \
     }
 DEFINE_TALL_TILE(gptq_front, 0, 0)
 DEFINE_TALL_TILE(gptq_back, 0, 2)
@@ -125,11 +139,9 @@ AVX512 INLINE void deal_awq_columns(void *vectors) {
     memcpy(vectors, v, sizeof v);
 }
 
-/* A cache line holds two strips of AWQ, so both are taken while it is at hand. */
-AVX512 INLINE void pair_awq_lines(const uint8_t *lines, int64_t stride, int64_t count, int strips,
-                                  __m512i (*pairs)[LARGEST_BLOCK / 2]) {
+AVX512 INLINE void pair_awq_lines(const uint8_t *lines, int64_t stride, int64_t count, int64_t strips, Pairs *pairs) {
     for (int64_t pair = 0; pair < count / 2; pair++, lines += 2 * stride)
-        UNROLLED for (int strip = 0; strip < strips; strip++)
+        for (int64_t strip = 0; strip < strips; strip++)
             pairs[strip][pair] = load_awq_pair(lines + strip * STRIP / 2, stride);
 }
 
@@ -138,8 +150,8 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
     const Rounded *x = job->x;
     const Weight weight = *x->w, *w = &weight; /* A copy, which the stores below cannot alias. */
     Span span = span_at(w->outputs, job->width, index);
-    __m512i pairs[2][LARGEST_BLOCK / 2];
-    float *totals = scratch;
+    Pairs *pairs = scratch;
+    float *totals = (float *)(pairs + job->strips_paired);
     int64_t row_stride = span.count + 16; /* The spare line keeps rows in other cache sets. */
     memset(totals, 0, (size_t)(x->rows * row_stride) * 4);
     for (int64_t input = 0, at = 0; input < w->inputs; input += x->block, at += x->block_stride) {
@@ -147,14 +159,15 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
         int64_t group = input / w->group_size, onward = (input + x->block) % w->inputs;
         Upcoming next = words_of_block(x, span.first + (onward ? 0 : span.count), span.count, onward);
         for (int64_t done = 0; done < span.count; done += STRIP) {
-            int64_t first = span.first + done, is_second = done / STRIP % 2;
+            int64_t first = span.first + done, turn = done / STRIP % STRIPS_PAIRED;
             Block block;
             block.lines = w->packed.data + (input / 8 * w->outputs + first) * 4, block.stride = w->outputs * 4;
             if (w->layout == AWQ) {
                 const uint8_t *lines = w->packed.data + (input * w->outputs + first) / 2;
-                if (!is_second && done + STRIP < span.count) pair_awq_lines(lines, w->outputs / 2, x->block, 2, pairs);
-                else if (!is_second) pair_awq_lines(lines, w->outputs / 2, x->block, 1, pairs);
-                block.lines = (const uint8_t *)pairs[is_second], block.stride = 4 * sizeof pairs[0][0];
+                int64_t left = (span.count - done) / STRIP, stride = w->outputs / 2;
+                if (!turn && left >= STRIPS_PAIRED) pair_awq_lines(lines, stride, x->block, STRIPS_PAIRED, pairs);
+                else if (!turn) pair_awq_lines(lines, stride, x->block, left, pairs);
+                block.lines = (const uint8_t *)pairs[turn], block.stride = 4 * sizeof pairs[0][0];
             }
             load_group(w, group * w->outputs + first, &block);
             if (w->layout == AWQ) deal_awq_columns(block.zeros), deal_awq_columns(block.scales);
@@ -173,9 +186,14 @@ AVX512 static void multiply_span(void *context, int64_t index, void *scratch) {
 
 static enum Status multiply(const Rounded *x) {
     int64_t outputs = x->w->outputs, threads = x->call->threads;
-    Job job = {x, even_width(outputs, MOST_COLUMNS_PER_TASK, threads)};
-    if (x->w->layout == AWQ) job.width += job.width % (2 * STRIP); /* Whole cache lines. */
-    return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, x->rows * (job.width + 16) * 4);
+    Job job = {x, even_width(outputs, MOST_COLUMNS_PER_TASK, threads), 0};
+    if (x->w->layout == AWQ) {
+        job.width = even_width(outputs, MOST_AWQ_COLUMNS_PER_TASK, threads);
+        job.width += job.width % (2 * STRIP); /* Whole cache lines. */
+        job.strips_paired = smaller(STRIPS_PAIRED, job.width / STRIP);
+    }
+    int64_t scratch_bytes = job.strips_paired * (int64_t)sizeof(Pairs) + x->rows * (job.width + 16) * 4;
+    return run_tasks(multiply_span, &job, count_spans(outputs, job.width), threads, scratch_bytes);
 }
 
 AVX512 void VARIANT(prepare_columns)(const Rounded *x, int64_t row) {

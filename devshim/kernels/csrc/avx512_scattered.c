@@ -7,7 +7,7 @@
 #include "scattered.h"
 
 /* Fields take turns at CHAINS sums, so that no sum waits for its last product. */
-enum { CHAINS = 2 };
+enum { CHAINS = 2, LINES_AHEAD = 2 };
 
 AVX512 INLINE void add_slice(int bits, const uint8_t *words, int64_t stride, int64_t lines, const Input *inputs,
                              const float *scales, float *totals, Upcoming *upcoming) {
@@ -18,10 +18,12 @@ AVX512 INLINE void add_slice(int bits, const uint8_t *words, int64_t stride, int
     for (int64_t line = 0; line < lines; line++, words += stride) {
         __m512i lanes[SLICE_VECTORS];
         fetch_lines(&next, SLICE_VECTORS);
+        UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) prefetch(words, LINES_AHEAD * stride + 64 * v);
         UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) lanes[v] = held(load_wide(words + 64 * v));
         UNROLLED for (int field = 0; field < 32 / bits; field++, inputs++) {
             __m512 products = levels * _mm512_set1_ps(inputs->value);
             const float *own = scales + inputs->first_scale;
+            __asm__("" : "+r"(own)); /* Or the addresses get an index, for which Intel's cores split an instruction. */
             UNROLLED for (int v = 0; v < SLICE_VECTORS; v++) {
                 __m512 picked = _mm512_permutexvar_ps(_mm512_srli_epi32(lanes[v], bits * field), products);
                 __m512 *sum = &sums[v][field % CHAINS];

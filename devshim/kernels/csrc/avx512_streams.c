@@ -6,7 +6,13 @@
 #include "streams.h"
 
 enum { GPTQ_STREAMS = 4, AWQ_STREAMS = 8, AHEAD_FROM_L2 = 512 };
-enum { AHEAD = 16384 }; /* Over all streams. */
+
+/* Over all streams. Skylake is faster with a short prefetch into the L1 cache, and no other. */
+enum { AHEAD = USES_VNNI ? 16384 : 2048 };
+INLINE void fetch_stream(const void *base, int64_t offset) {
+    if (USES_VNNI) prefetch_far(base, offset);
+    else prefetch(base, offset);
+}
 
 /* Adds the finished sums of 16 outputs to their totals. */
 AVX512 INLINE void add_scaled(const Block *block, int64_t column, __m512i sums) {
@@ -34,8 +40,8 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
         __m512i earlier = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column);
         __m512i by_digit[2] = {USES_VNNI ? earlier : _mm512_setzero_si512()};
         UNROLLED for (int s = 0; s < GPTQ_STREAMS; s++) {
-            prefetch_far(words, s * apart + ahead);
-            prefetch(words, s * apart + AHEAD_FROM_L2);
+            fetch_stream(words, s * apart + ahead);
+            if (USES_VNNI) prefetch(words, s * apart + AHEAD_FROM_L2);
             __m512i bytes = held(load_wide(words + s * apart));
             UNROLLED for (int field = 0; field < 2; field++) {
                 __m512i weights = (field ? _mm512_srli_epi16(bytes, 4) : bytes) & _mm512_set1_epi8(15);
@@ -49,29 +55,45 @@ AVX512 INLINE void add_gptq_lines(const Block *block, int64_t line, int is_first
     }
 }
 
+/* One or two strips. Two fill a cache line, and unpacking pairs their lanes at less cost than a permutation. */
+AVX512 INLINE void add_awq_strips(const Block *block, int strips, const uint8_t *words, int64_t apart, int64_t ahead,
+                                  const __m512i *pairs, int64_t column, int is_first, int is_last) {
+    __m512i sums[2][4], ordered[4];
+    int32_t *kept = block->sums + column;
+    UNROLLED for (int i = 0; i < 4 * strips; i++)
+        sums[i / 4][i % 4] = is_first ? _mm512_setzero_si512() : load_wide(kept + 16 * i);
+    UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2, words += 2 * apart) {
+        __m512i lanes[2];
+        fetch_stream(words, ahead), fetch_stream(words, apart + ahead);
+        if (strips == 1) lanes[0] = load_awq_pair(words, apart);
+        else {
+            __m512i front = held(load_wide(words)), back = held(load_wide(words + apart));
+            lanes[0] = _mm512_unpacklo_epi16(front, back), lanes[1] = _mm512_unpackhi_epi16(front, back);
+        }
+        UNROLLED for (int i = 0; i < 4 * strips; i++)
+            sums[i / 4][i % 4] = add_dot(sums[i / 4][i % 4], rough_nibble(lanes[i / 4], i % 4), pairs[s / 2]);
+    }
+    UNROLLED for (int half = 0; half < strips; half++) {
+        if (is_last) refine_sums(sums[half], 0, 4), order_awq_columns(sums[half], ordered);
+        UNROLLED for (int i = 0; i < 4; i++)
+            if (is_last) add_scaled(block, column + 16 * (strips * i + half), ordered[i]);
+            else _mm512_storeu_si512(kept + STRIP * half + 16 * i, sums[half][i]);
+    }
+}
+
 AVX512 INLINE void add_awq_lines(const Block *block, int64_t line, int is_first, int is_last) {
     int64_t stride = block->w->outputs / 2, lines = block->size / AWQ_STREAMS, apart = lines * stride;
-    int64_t count = block->span.count, next = is_last ? AWQ_STREAMS * apart - line * stride : stride;
+    int64_t count = block->span.count, next = is_last ? AWQ_STREAMS * apart - line * stride : stride, column = 0;
     const uint8_t *words = block->w->packed.data + (block->input + line) * stride + block->span.first / 2;
     const int16_t *values = block->values + line;
-    __m512i pairs[AWQ_STREAMS / 2], sums[4], ordered[4];
+    __m512i pairs[AWQ_STREAMS / 2];
     UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2)
         pairs[s / 2] = spread_pair((int16_t[]){values[s * lines], values[(s + 1) * lines]});
-    for (int64_t column = 0; column < count; column += STRIP, words += STRIP / 2) {
+    for (; column + STRIP < count; column += 2 * STRIP, words += STRIP) {
         int64_t ahead = distance_ahead(AHEAD / AWQ_STREAMS, column / 2, count / 2, next);
-        if (column & STRIP) ahead += apart;
-        UNROLLED for (int i = 0; i < 4; i++)
-            sums[i] = is_first ? _mm512_setzero_si512() : load_wide(block->sums + column + 16 * i);
-        UNROLLED for (int s = 0; s < AWQ_STREAMS; s += 2) {
-            prefetch_far(words, s * apart + ahead);
-            __m512i lanes = load_awq_pair(words + s * apart, apart);
-            UNROLLED for (int i = 0; i < 4; i++) sums[i] = add_dot(sums[i], rough_nibble(lanes, i), pairs[s / 2]);
-        }
-        if (is_last) refine_sums(sums, 0, 4), order_awq_columns(sums, ordered);
-        UNROLLED for (int i = 0; i < 4; i++)
-            if (is_last) add_scaled(block, column + 16 * i, ordered[i]);
-            else _mm512_storeu_si512(block->sums + column + 16 * i, sums[i]);
+        add_awq_strips(block, 2, words, apart, ahead, pairs, column, is_first, is_last);
     }
+    if (column < count) add_awq_strips(block, 1, words, apart, 0, pairs, column, is_first, is_last);
 }
 
 AVX512 INLINE void add_lines(const Block *block, int64_t line, int is_first, int is_last) {
