@@ -97,7 +97,7 @@ INLINE int64_t count_spans(int64_t outputs, int64_t width) {
     return divide_up(outputs / STRIP * STRIP, width) + (outputs % STRIP != 0);
 }
 
-/* Wide spans, for long runs of memory, and the same number for each thread. */
+/* Wide spans, for long runs of memory, and about the same number for each thread. */
 INLINE int64_t even_width(int64_t outputs, int64_t most, int64_t threads) {
     int64_t strips = outputs / STRIP;
     return divide_up(strips, threads * divide_up(strips, threads * (most / STRIP))) * STRIP;

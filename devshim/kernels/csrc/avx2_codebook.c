@@ -81,8 +81,9 @@ AVX2 INLINE void dot_rows(const Rounded *x, int rows, int64_t row, Codes codes, 
         const Terms *terms = x->terms + piece * apart + row;
         const int16_t *values = x->values + (piece * apart + row) * PIECE;
         __m256 sums[4][2] = {0};
+#pragma GCC unroll 4
         for (int64_t stop = smaller(piece + LONGEST_RUN / PIECE, pieces); piece < stop; piece++) {
-            prefetch(codes.packed, piece * (PIECE / 2) + 1024);
+            prefetch(codes.packed, piece * (PIECE / 2) + 2048);
             __m256i bytes = load(codes.packed + piece * (PIECE / 2));
             __m256 scale = _mm256_set1_ps(float_of(load_word(codes.scales + 4 * piece)));
             UNROLLED for (int half = 0; half < 2; half++) {

@@ -21,8 +21,10 @@ AVX2 INLINE void multiply_tile(const Rounded *x, int size, int rows, int first, 
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < count; v++) sums[r][v] = _mm256_setzero_si256();
     for (const int16_t *stop = values + size; values < stop; values += 16, pairs += 8) {
+        /* Tall tiles gain from fetching in bursts, which are further apart if more rows pass over the strip. */
+        if (rows > 2 && (x->rows <= MOST_ROWS || (stop - values) & 16)) fetch_lines(&next, 4);
         UNROLLED for (int pair = 0; pair < 8; pair++) {
-            if (pair * count % 16 == 0) fetch_lines(&next, 2);
+            if (rows <= 2 && pair * count % 16 == 0) fetch_lines(&next, 2);
             UNROLLED for (int v = 0; v < count; v += 2) {
                 __m256i lanes = pairs[pair][(first + v) / 4];
                 __m256i left = rough_field(lanes, (first + v) % 4), right = rough_field(lanes, (first + v) % 4 + 1);
