@@ -7,7 +7,9 @@
 #include "variants.h"
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
-#ifdef __SANITIZE_ADDRESS__ /* Checking every unrolled copy takes minutes to compile. */
+/* With the hint, Clang 14 to 16 make kernels of half the speed or less; 19 does not. A sanitizer takes minutes to
+   instrument every unrolled copy. */
+#if defined(__SANITIZE_ADDRESS__) || (defined(__clang__) && __clang_major__ < 19)
 #define UNROLLED
 #else
 #define UNROLLED _Pragma("GCC unroll 8")
