@@ -19,7 +19,7 @@ SECTIONS = {
     "devshim-probes": "device checks",
     "devshim-engines": "autotuning results and exports",
     "devshim-commands": "stand-ins for NVIDIA's commands",
-    "devshim-kernels": "compiled Triton kernels",
+    "devshim-kernels": "compiled Triton and CUDA kernels",
 }
 
 

@@ -35,6 +35,8 @@ _CHECKS = frozenset({"is_cuda", "is_cpu", "is_available", "get_device", "device"
 _OPTION = re.compile(r"triton|kernel|fused|flash|cuda|gpu|has_|use_|available|is not None", re.IGNORECASE)
 _CPU_KEYS = ("CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _CUDA_LIBRARIES = (b"libcudart", b"libc10_cuda", b"libtorch_cuda", b"cudart64", b"c10_cuda.dll", b".nv_fatbin")
+# An extension that devshim built from CUDA sources for the CPU.
+_BUILT_FOR_CPU = b"devshim_lockstep_build"
 # A function that calls it builds its kernel when it is first used.
 _BUILDER = "torch.utils.cpp_extension"
 _MAX_VISITED = 300
@@ -227,7 +229,7 @@ def _is_kernel(value: Any) -> bool:
 @functools.cache
 def _links_cuda(path: str) -> bool:
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return any(data.find(library) >= 0 for library in _CUDA_LIBRARIES)
+        return any(data.find(library) >= 0 for library in (*_CUDA_LIBRARIES, _BUILT_FOR_CPU))
 
 
 def _names(code: CodeType) -> list[str]:

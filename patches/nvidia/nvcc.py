@@ -1,4 +1,4 @@
-"""An nvcc that tells its version and compiles nothing. A real one always comes first, and no build sees this one."""
+"""An nvcc that tells its version and compiles nothing. It is not on the PATH of a build."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def main() -> int:
 
 
 def with_stand_in(command: Any) -> Any:
-    if shutil.which("nvcc") or _is_building():
+    if shutil.which("nvcc") or is_building():
         return command
     if not isinstance(command, str):
         asks = command[0] in ("nvcc", "nvcc.exe") and list(command[1:]) in _ASKS_VERSION
@@ -55,11 +55,11 @@ def adapt_cuda_home(cpp_extension: ModuleType, patcher: Patcher) -> None:
 
     def read(module: ModuleType) -> Any:
         home, frame = vars(module).get("CUDA_HOME"), sys._getframe(1)
-        if home is not None or not callers.is_program(frame) or _is_building():
+        if home is not None or not callers.is_program(frame) or is_building():
             return home
         if not _RUNS_NVCC.search("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))):
             return None
-        return os.path.dirname(os.path.dirname(shutil.which("nvcc") or _stand_in()))
+        return os.path.dirname(os.path.dirname(real)) if (real := shutil.which("nvcc")) else stand_in_home()
 
     def write(module: ModuleType, value: Any) -> None:
         vars(module)["CUDA_HOME"] = value
@@ -73,10 +73,14 @@ def adapt_cuda_home(cpp_extension: ModuleType, patcher: Patcher) -> None:
     patcher.on_undo(lambda: setattr(cpp_extension, "__class__", plain))
 
 
+def stand_in_home() -> str:
+    return os.path.dirname(os.path.dirname(_stand_in()))
+
+
 def _stand_in() -> str:
     return os.path.join(nvidia_commands.folder_of("nvcc", cache.folder()), "nvcc")
 
 
-def _is_building() -> bool:
+def is_building() -> bool:
     files = (str(frame.f_globals.get("__file__")) for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(os.path.basename(file) in _BUILD_SCRIPTS for file in files)

@@ -14,6 +14,7 @@ from devshim.core.patcher import Patcher
 from devshim.core.plugins import Patch
 from devshim.core.rules import BLOCKS, Rule
 from devshim.core.state import state
+from devshim.custom_kernels.cuda import toolchain
 from devshim.errors import NeedsCudaError
 
 from .._common.calls import Arguments, wrap_call
@@ -36,7 +37,7 @@ class UnbuiltExtension(ModuleType):
             raise NeedsCudaError(
                 located(
                     f"{self.__name__}.{function} is a CUDA kernel, which cannot run on {state.interface.name}; "
-                    "choose the program's plain PyTorch path if it has one, or use an NVIDIA GPU"
+                    "choose the program's plain PyTorch path if it has one, or run it with --backend cpu"
                 )
             )
 
@@ -50,6 +51,12 @@ def _adapt(cpp_extension: ModuleType, patcher: Patcher) -> None:
         if (reason := state.interface.adapt_extensions(cpp_extension, patcher)) is None:
             return
         _do_without_compiler(cpp_extension, patcher, reason)
+    elif toolchain.serves(state.backend):
+        from . import cuda_extensions
+
+        cuda_extensions.install(cpp_extension, patcher)
+    elif state.backend.shares_host_memory:
+        reason = toolchain.why_unusable()
     for name in ("load", "load_inline"):
         wrap_call(patcher, cpp_extension, name, functools.partial(_load, reason))
 
@@ -70,12 +77,16 @@ def _load(reason: str | None, arguments: Arguments, build: Callable[[], Any]) ->
 
     if not _needs_cuda(arguments):
         return build()
-    name = arguments["name"]
+    name, builds_for_cpu = arguments["name"], toolchain.serves(state.backend)
     problem = f"the extension {name} has CUDA sources, which cannot run on {state.interface.name}"
     if reason:
         problem = f"the extension {name} cannot be built: {reason}"
     if has_fallback(importing=False):
+        if builds_for_cpu:
+            problem = f"the extension {name} has CUDA sources, and the program's other path suits the CPU better"
         raise _UnbuildableError(located(problem))
+    if builds_for_cpu:
+        return build()
     if reason and any(catches(frame, "OSError") for frame in itertools.islice(program_frames(), 3)):
         raise _NoCompilerError(located(problem))
     warn_once(f"{problem}; it is skipped, and the program goes on unless it calls it")

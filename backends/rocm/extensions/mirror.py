@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import hashlib
 import io
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from devshim.custom_kernels.cuda import mirror
 
 from . import source
 
 DEVICE_SUFFIXES = (".cu", ".cuh", ".hip")
-# A header's name in a macro, for `#include MACRO`.
-_NAMED_HEADER = re.compile(r'(?m)^[ \t]*#[ \t]*define[ \t]+\w+[ \t]+"([^"\n]+\.(?:cuh?|h|hpp|cpp|c|inl|inc))"')
 _START = "// devshim: the start of the file\n"
 _KEPT = "DEVSHIM_KEPT_"
 
@@ -28,27 +27,26 @@ class Mirror:
         self._root, self._hipify = os.path.abspath(root), hipify
 
     def path(self, original: str) -> str:
-        drive, rest = os.path.splitdrive(os.path.abspath(original))
-        return os.path.join(self._root, re.sub(r"\W", "", drive), rest.lstrip(os.sep))
+        return mirror.path_in(self._root, original)
 
     def fill(self, sources: Sequence[str], include_dirs: Sequence[str], headers: Sequence[str] = ()) -> None:
         """Copy these files, and each header that they include from beside them or from `include_dirs`."""
         sources = [os.path.abspath(path) for path in sources]
-        texts = _read_all([*sources, *map(os.path.abspath, headers)], include_dirs)
+        texts = mirror.read_all([*sources, *map(os.path.abspath, headers)], include_dirs)
         hipified = self._hipified({path: _protected(path, text, include_dirs) for path, text in texts.items()})
         has_own_warp_size = any(map(source.DECLARES_WARP_SIZE.search, texts.values()))
         copies = {}
         for path, (added, text) in hipified.items():
             text = source.after_hipify(text, bool(source.KNOWS_HIP.search(texts[path])), has_own_warp_size)
             if path in sources and path.endswith(DEVICE_SUFFIXES):
-                added = f"#include {_quoted(source.INCLUDE / 'intrinsics.h')}\n"
+                added = f"#include {mirror.quoted(source.INCLUDE / 'intrinsics.h')}\n"
             # Errors then name the user's own file and line.
-            copies[path] = f"{added}#line 1 {_quoted(path)}\n{_restored(text)}\n".encode("latin-1")
+            copies[path] = f"{added}#line 1 {mirror.quoted(path)}\n{_restored(text)}\n".encode("latin-1")
         # On ROCm torch does not track headers, so a change to one must show in the sources.
         included = [copies[path] for path in sorted(copies) if path not in sources]
         stamp = hashlib.sha256(b"".join([*included, *map(Path.read_bytes, sorted(source.INCLUDE.glob("*.h")))]))
         for path, content in copies.items():
-            _write(self.path(path), content + (f"// {stamp.hexdigest()}\n".encode() if path in sources else b""))
+            mirror.write(self.path(path), content + (f"// {stamp.hexdigest()}\n".encode() if path in sources else b""))
         for folder in include_dirs:  # For a path with ".." in it.
             os.makedirs(self.path(folder), exist_ok=True)
 
@@ -75,26 +73,6 @@ class Mirror:
         return {path: (re.sub(r"//.*\n", "", added), rest) for path, (added, _, rest) in parts.items()}
 
 
-def _read_all(paths: Iterable[str], include_dirs: Sequence[str]) -> dict[str, str]:
-    texts: dict[str, str] = {}
-    waiting = list(paths)
-    for path in waiting:
-        if path not in texts:
-            # Latin-1 gives back the same bytes, whatever the encoding of the comments.
-            text = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).decode("latin-1")
-            texts[path] = text = re.sub(r"\r\n?", "\n", text)
-            named = [found[1:] for found in source.INCLUDE_LINE.findall(text)]
-            named += [('"', name) for name in _NAMED_HEADER.findall(text)]
-            waiting += filter(None, (_find(path, bracket, name, include_dirs) for bracket, name in named))
-    return texts
-
-
-def _find(includer: str, bracket: str, name: str, include_dirs: Sequence[str]) -> str | None:
-    folders = [os.path.dirname(includer), *include_dirs] if bracket == '"' else include_dirs
-    paths = (os.path.abspath(os.path.join(folder, os.fsdecode(name.encode("latin-1")))) for folder in folders)
-    return next(filter(os.path.isfile, paths), None)
-
-
 def _protected(path: str, text: str, include_dirs: Sequence[str]) -> str:
     """The text for hipify, in which what must stay as it is has been spelled in hexadecimal."""
 
@@ -102,9 +80,9 @@ def _protected(path: str, text: str, include_dirs: Sequence[str]) -> str:
         return f"{_KEPT}{words.encode('latin-1').hex()}_"
 
     def own_header(found: re.Match[str]) -> str:
-        return hidden(found[0]) if _find(path, found[2], found[3], include_dirs) else found[0]
+        return hidden(found[0]) if mirror.find(path, found[2], found[3], include_dirs) else found[0]
 
-    text = source.INCLUDE_LINE.sub(own_header, source.before_hipify(text))
+    text = mirror.INCLUDE_LINE.sub(own_header, source.before_hipify(text))
     # A library such as GLM tests for nvcc first, and has a branch of its own for HIP further down.
     if re.search(r"\b__HIP(CC)?__\b", text):
         text = re.sub(r"\b__CUDACC__\b", lambda found: hidden(found[0]), text)
@@ -113,18 +91,3 @@ def _protected(path: str, text: str, include_dirs: Sequence[str]) -> str:
 
 def _restored(text: str) -> str:
     return re.sub(rf"{_KEPT}([0-9a-f]+)_", lambda found: bytes.fromhex(found[1]).decode("latin-1"), text)
-
-
-def _quoted(path: str | Path) -> str:
-    name = os.fsencode(Path(path).as_posix()).decode("latin-1")
-    return '"' + re.sub(r'["\\\n]', lambda found: f"\\{ord(found[0]):03o}", name) + '"'
-
-
-def _write(path: str, content: bytes) -> None:
-    """An unchanged file keeps its time, so that it is not compiled again. Several ranks may write at once."""
-    if os.path.exists(path) and Path(path).read_bytes() == content:
-        return
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = Path(f"{path}.{os.urandom(6).hex()}")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from devshim.custom_kernels.cuda.mirror import INCLUDE_LINE
+
 INCLUDE = Path(__file__).with_name("include")
 
 _RUNTIME = "hip/hip_runtime.h"
@@ -37,7 +39,6 @@ _NAMESPACES = {r"\bcuda::std::": "std::", r"\bcub::": "hipcub::", r"\bnamespace 
 # A GPU with half arithmetic and double atomics, but no tensor cores.
 _CUDA_ARCH = "DEVSHIM_CUDA_ARCH"
 
-INCLUDE_LINE = re.compile(r'(?m)^([ \t]*#[ \t]*include[ \t]*)([<"])([^>"\n]+)[>"]')
 KNOWS_HIP = re.compile(r"\b(USE_ROCM|__HIP__|__HIPCC__|__HIP_PLATFORM_\w+|__HIP_DEVICE_COMPILE__)\b")
 DECLARES_WARP_SIZE = re.compile(r"\b(int|unsigned|auto|\w+_t|define)[ \t]+warpSize\b")
 _COMMENT_OR_LITERAL = r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""

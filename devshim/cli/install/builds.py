@@ -19,6 +19,8 @@ from devshim.cli.install.policy import Policy
 from devshim.core.logging import log
 from devshim.core.origin import SITE_FOLDER
 from devshim.core.patcher import Patcher
+from devshim.custom_kernels.cuda import toolchain
+from devshim.custom_kernels.cuda.setup_script import SetupScript
 
 _BUILD_SITE = os.path.join(os.path.dirname(__file__), "build_site")
 _IMPORTS_PKG_RESOURCES = re.compile(rb"(?m)^(import|from) pkg_resources\b")
@@ -30,7 +32,7 @@ def adapt(plan: Plan, reports: str, patcher: Patcher) -> None:
     from pip._internal.build_env import BuildEnvironment
     from pip._internal.cache import WheelCache
 
-    _keep_pkg_resources(patcher)
+    _add_build_requirements(plan, patcher)
     if plan.policy.torch is None:
         return
     for kind in (BuildEnvironment, *BuildEnvironment.__subclasses__()):
@@ -49,12 +51,13 @@ def remarks(plan: Plan, reports: str, has_failed: bool) -> Iterator[str]:
                 f"the extension {name} is left out: it is CUDA C++, which cannot be built for {plan.device}; "
                 "the program runs only if it can do without it"
             )
+        elif event == "failed":
+            yield from f"{name}\nit is left out; the program runs only if it can do without it".splitlines()
         elif has_failed:
             yield f"error: {name} insists on CUDA, so it cannot be built for {plan.device}; install the rest without it"
 
 
-def _keep_pkg_resources(patcher: Patcher) -> None:
-    """Projects pin releases whose setup.py imports it, and pip builds with the newest setuptools, which lacks it."""
+def _add_build_requirements(plan: Plan, patcher: Patcher) -> None:
     from pip._internal.req.req_install import InstallRequirement
 
     original = InstallRequirement.load_pyproject_toml
@@ -63,7 +66,13 @@ def _keep_pkg_resources(patcher: Patcher) -> None:
     def load_pyproject_toml(package: Any) -> None:
         original(package)
         setup = Path(package.setup_py_path)
-        if package.pyproject_requires and setup.is_file() and _IMPORTS_PKG_RESOURCES.search(setup.read_bytes()):
+        if not (package.pyproject_requires and setup.is_file()):
+            return
+        if plan.prefers_cpu_code and plan.session and SetupScript(setup.parent).needs_thrust():
+            log(f"{package.name or setup.parent.name} is built with {toolchain.THRUST}: it includes Thrust")
+            package.pyproject_requires = [*package.pyproject_requires, toolchain.THRUST]
+        # Projects pin releases whose setup.py imports it, and pip builds with the newest setuptools, which lacks it.
+        if _IMPORTS_PKG_RESOURCES.search(setup.read_bytes()):
             log(f"{package.name or setup.parent.name} is built with {_OLD_SETUPTOOLS}: it imports pkg_resources")
             package.pyproject_requires = [*package.pyproject_requires, _OLD_SETUPTOOLS]
 
@@ -76,23 +85,25 @@ def _edit_build_requirements(kind: Any, policy: Policy, patcher: Patcher) -> Non
     def install_requirements(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         asked = call.arguments["requirements"]
-        call.arguments["requirements"] = [each for each in asked if policy.serves_a_build(Requirement(each).name)]
+        call.arguments["requirements"] = [each for each in asked if each == toolchain.THRUST or policy.serves_a_build(Requirement(each).name)]
         return original(*call.args, **call.kwargs)
 
 
 def _start_children_with_site(plan: Plan, reports: str, patcher: Patcher) -> None:
     """pip sets PYTHONPATH anew for each isolated build, so ours is added as the process starts."""
-    folders, variables = [_BUILD_SITE], {}
-    if plan.session is not None:
-        # Without PATH, since a build that found nvidia-smi there would take it for a sign of CUDA.
-        variables = {name: value for name, value in plan.session.environment().items() if name != "PATH"}
-        del variables["PYTHONPATH"]
-        folders.append(SITE_FOLDER)
-    variables["DEVSHIM_BUILD"] = json.dumps({"path": sys.path, "reports": None if plan.session else reports})
     start: Any = subprocess.Popen.__init__
 
     @patcher.replace(subprocess.Popen, "__init__")
     def start_with_site(*args: Any, env: Any = None, **kwargs: Any) -> None:
+        folders, variables, session = [_BUILD_SITE], {}, plan.session
+        if plan.prefers_cpu_code and not (kwargs.get("cwd") and SetupScript(kwargs["cwd"]).has_only_cuda_code()):
+            session = None
+        if session is not None:
+            # Without PATH, since a build that found nvidia-smi there would take it for a sign of CUDA.
+            variables = {name: value for name, value in session.environment().items() if name != "PATH"}
+            del variables["PYTHONPATH"]
+            folders.append(SITE_FOLDER)
+        variables["DEVSHIM_BUILD"] = json.dumps({"path": sys.path, "reports": reports, "skips_cuda": session is None})
         merged = {**(os.environ if env is None else env), **variables}
         merged["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, merged.get("PYTHONPATH")]))
         start(*args, env={name: value for name, value in merged.items() if value is not None}, **kwargs)

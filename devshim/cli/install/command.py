@@ -14,6 +14,7 @@ from devshim.core import nvidia_commands
 from devshim.core import session as sessions
 from devshim.core.logging import log
 from devshim.core.options import Options
+from devshim.custom_kernels.cuda import toolchain
 from devshim.errors import UsageError
 from devshim.hardware import commands, selection
 from devshim.hardware.machine import Machine
@@ -44,7 +45,8 @@ def install(arguments: list[str], options: Options) -> int:
     plan = Plan(
         policy=Rulebook(backend, machine, found.details).packages,
         device=found.summary,
-        session=None if backend.emulates_cuda else choice.session(options),
+        session=choice.session(options) if toolchain.serves(backend) or not backend.emulates_cuda else None,
+        prefers_cpu_code=backend.shares_host_memory,
         torch_command=None if options.backend else _command_for_torch(machine, choice),
     )
     # In a process of its own, pip can replace packages that this one has loaded.

@@ -11,7 +11,9 @@ from devshim.core.session import Session
 class Plan(NamedTuple):
     policy: Policy
     device: str
-    # Builds run under this session, where torch can compile CUDA sources for the device. If None, those are skipped.
+    # Builds run under this session, where CUDA sources can be compiled for the device. If None, those are skipped.
     session: Session | None
+    # The device is the CPU, so only a package that has nothing but CUDA code is built under the session.
+    prefers_cpu_code: bool
     # If torch is absent and pip would choose the wrong build, the command that installs the right one.
     torch_command: str | None

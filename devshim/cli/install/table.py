@@ -5,19 +5,29 @@ from __future__ import annotations
 import re
 
 from devshim.core.rules import CHANGES, LEAVE_OUT, Rule, emulated, other_build
+from devshim.custom_kernels.cuda import toolchain
 
 NEEDS_CUDA = Rule(CHANGES, "is of use only with an NVIDIA GPU", LEAVE_OUT)
 _ONLY_FOR_NVIDIA = """
     cupy pycuda scikit-cuda cuda-python numba-cuda tensorrt torch-tensorrt torch2trt tensorrt-llm cudf cuml cugraph
     vllm sglang lmdeploy flashinfer flashinfer-python transformer-engine
-    tinycudann tiny-cuda-nn nvdiffrast mamba-ssm causal-conv1d
+    tinycudann tiny-cuda-nn nvdiffrast
 """
 # torch translates their sources for ROCm. Elsewhere nothing of them would be left to use.
-_ONLY_KERNELS = "diff-gaussian-rasterization simple-knn torchsparse grouped-gemm megablocks exllamav2 unsloth"
+_ONLY_KERNELS = "torchsparse grouped-gemm megablocks exllamav2 unsloth"
+# These build for the CPU too.
+_PLAIN_KERNELS = "diff-gaussian-rasterization simple-knn mamba-ssm causal-conv1d"
 
 RULES = [
     NEEDS_CUDA._replace(requirements=_ONLY_FOR_NVIDIA),
     Rule(CHANGES, "has only kernels for a GPU", LEAVE_OUT, requirements=_ONLY_KERNELS, when=emulated),
+    Rule(
+        CHANGES,
+        "has only CUDA kernels, which cannot be built here",
+        LEAVE_OUT,
+        requirements=_PLAIN_KERNELS,
+        when=lambda backend: backend.emulates_cuda and not toolchain.serves(backend),
+    ),
     other_build("faiss-gpu", "faiss-cpu"),
     other_build("paddlepaddle-gpu", "paddlepaddle"),
     other_build("tensorflow-gpu", "tensorflow"),

@@ -87,7 +87,7 @@ def _report(event: str, name: str) -> None:
 
 
 sys.meta_path.append(_LendTorch)
-if _SETTINGS["reports"]:
+if _SETTINGS["skips_cuda"]:
     sys.meta_path.insert(0, _SkipCuda)
     sys.excepthook = _explain
 

@@ -1,0 +1,78 @@
+// What a running kernel calls. Both builds have it, and define `InRuntime` first.
+#pragma once
+
+#include "block.h"
+#include "traps.h"
+
+__thread uint3 threadIdx, blockIdx;
+__thread dim3 blockDim, gridDim;
+__attribute__((aligned(128))) __thread char devshim_dynamic_shared[devshim::kDynamicSharedBytes];
+
+namespace devshim {
+
+__thread Queue queue;
+
+Votes barrier(bool vote) {
+  const InRuntime scope;
+  return Block::running->barrier(vote);
+}
+
+uint64_t shuffle(unsigned mask, uint64_t value, unsigned source_lane) {
+  const InRuntime scope;
+  const Block::Exchanged& all = Block::running->exchange(mask, value);
+  // CUDA leaves an absent lane's value undefined. Sums over a short warp count on the zero that GPUs give.
+  return all.lanes >> source_lane % 32 & 1 ? all.values[source_lane % 32] : 0;
+}
+
+Ballot ballot(unsigned mask, uint64_t value, uint64_t wanted) {
+  const InRuntime scope;
+  const Block::Exchanged& all = Block::running->exchange(mask, value);
+  unsigned matching = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) matching |= unsigned(all.values[lane] == wanted) << lane;
+  return {matching & all.lanes, all.lanes};
+}
+
+unsigned active_lanes(int line) {
+  const InRuntime scope;
+  scope.converge();
+  return Block::running->active_lanes(line);
+}
+
+void spin() {
+  const InRuntime scope;
+  if (Block::running) Block::running->spin();
+}
+
+void fail(const char* what, Line line) {
+  const InRuntime scope;
+  // A function for both sides may have been called by the host.
+  if (!Block::running) throw std::runtime_error(place(line) + "host code " + what);
+  Block::running->launch().fail(line, what);
+  Block::running->abandon();
+}
+
+void unsupported(const char* feature, Line line) {
+  char what[200];
+  snprintf(what, sizeof(what), "uses %s, which cannot run on the CPU; choose the program's plain PyTorch path if it has one", feature);
+  fail(what, line);
+}
+
+std::vector<Variable>& variables() {
+  static std::vector<Variable> all;
+  return all;
+}
+
+DeviceVariable::DeviceVariable(const char* name, const char* unit, const volatile void* address, size_t size) {
+  variables().push_back({name, unit, const_cast<void*>(address), size});
+}
+
+}  // namespace devshim
+
+// The linker sends assert's call here.
+extern "C" [[noreturn]] void __real___assert_fail(const char*, const char*, unsigned, const char*);
+extern "C" void __wrap___assert_fail(const char* condition, const char* file, unsigned line, const char* function) {
+  if (!devshim::Block::running) __real___assert_fail(condition, file, line, function);
+  char what[400];
+  snprintf(what, sizeof(what), "failed the assertion `%s`", condition);
+  devshim::fail(what, {file, int(line)});
+}

@@ -1,0 +1,169 @@
+// The runtime of an extension's fast build: it takes launches, has them tried for races, and runs them.
+#include "python.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <tuple>
+
+#include "devshim/runtime_api.h"
+
+namespace devshim {
+// Only the lockstep build has anything to do here.
+struct InRuntime {
+  InRuntime() {}
+  void converge() const {}
+};
+}  // namespace devshim
+
+#include "device.h"
+
+// The lockstep build, which is a shared library inside this one.
+extern "C" const char devshim_lockstep_start[], devshim_lockstep_end[];
+
+namespace devshim {
+
+__thread cudaError_t last_error;
+
+namespace {
+
+// How many loads and stores a trial watches. The first has to get through a long loop, to what comes after it.
+constexpr size_t kFirstTrialAccesses = 3000000, kLaterTrialAccesses = 200000;
+
+__thread Configure* innermost_configure;
+std::mutex tables_mutex;
+
+const LockstepBuild& lockstep_build() {
+  static const LockstepBuild* const build = [] {
+    // The file stays open, or the loader would take the next library with its number for this one.
+    const int file = memfd_create("devshim-lockstep", MFD_CLOEXEC);
+    const ssize_t size = devshim_lockstep_end - devshim_lockstep_start;
+    if (file < 0 || write(file, devshim_lockstep_start, size) != size) {
+      throw std::runtime_error(std::string("a CUDA kernel's race check could not be loaded: ") + strerror(errno));
+    }
+    void* const library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (!library) throw std::runtime_error(std::string("a CUDA kernel's race check could not be loaded: ") + dlerror());
+    return static_cast<const LockstepBuild*>(dlsym(library, "devshim_lockstep_build"));
+  }();
+  return *build;
+}
+
+void copy_variables(const std::vector<Variable>& from, const std::vector<Variable>& to) {
+  for (const Variable& target : to) {
+    // Names may repeat in namespaces of one file, where the order is the same in both builds.
+    const auto is_namesake = [&](const Variable& each) { return !strcmp(each.name, target.name) && !strcmp(each.unit, target.unit); };
+    auto earlier = std::count_if(to.data(), &target, is_namesake);
+    for (const Variable& source : from) {
+      if (is_namesake(source) && !earlier--) memcpy(target.address, source.address, target.size);
+    }
+  }
+}
+
+struct History {
+  uint64_t launches = 0;
+  Races races;
+};
+
+History& history_of(const Launch& launch) {
+  static std::map<std::tuple<const Kernel*, unsigned, unsigned, unsigned>, History> all;
+  const dim3 shape = launch.config.block;
+  return all[{&launch.kernel, shape.x, shape.y, shape.z}];
+}
+
+// A race may depend on the data, so the trials never quite stop: launches 1, 2, 4, 8 and so on get one.
+void look_for_races(Launch& launch) {
+  const std::lock_guard<std::mutex> lock(tables_mutex);
+  History& history = history_of(launch);
+  const uint64_t count = ++history.launches;
+  launch.races = history.races;
+  if (count & (count - 1)) return;
+  copy_variables(variables(), lockstep_build().variables());
+  lockstep_build().trial(launch, count == 1 ? kFirstTrialAccesses : kLaterTrialAccesses);
+  history.races = launch.races;
+  // Or the next launch would go ahead untried.
+  if (launch.has_failed) --history.launches;
+}
+
+void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
+  Launch launch{kernel, config, closure, python::team()};
+  traps::install();
+  look_for_races(launch);
+  if (!launch.has_failed && launch.races.need_lockstep()) {
+    launch.warn(kernel.line, "has threads that share memory with no barrier between them, and count on a GPU moving "
+                             "them together; it runs in lockstep here, which is slow");
+    copy_variables(variables(), lockstep_build().variables());
+    lockstep_build().run(launch);
+    copy_variables(lockstep_build().variables(), variables());
+  } else if (!launch.has_failed) {
+    run_blocks(launch, kernel.run);
+  }
+  traps::report(launch);
+  for (const std::string& warning : launch.warnings) python::warn(warning);
+  if (launch.has_failed) throw std::runtime_error(launch.error);
+}
+
+bool is_valid(const Config& config) {
+  const dim3 grid = config.grid, block = config.block;
+  const double threads = double(block.x) * block.y * block.z;
+  return threads && threads <= kMaxThreads && block.z <= 64 && config.shared_bytes <= kDynamicSharedBytes && grid.x &&
+         grid.y && grid.z && grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535;
+}
+
+std::map<const void*, Unpacker>& unpackers() {
+  static std::map<const void*, Unpacker> all;
+  return all;
+}
+
+}  // namespace
+
+Configure::Configure(dim3 grid, dim3 block, size_t shared_bytes, Line line)
+    : config_{grid, block, shared_bytes}, line_(line), outer_(innermost_configure) {
+  if (Block::running) unsupported("a launch from a kernel (dynamic parallelism)", line);
+  innermost_configure = this;
+}
+
+Configure::~Configure() noexcept(false) {
+  innermost_configure = outer_;
+  if (is_taken_ || std::uncaught_exceptions()) return;
+  throw std::runtime_error(place(line_) + "devshim did not find the definition of the CUDA kernel that is launched "
+                           "here; it needs `__global__` and the body's braces in one file or one macro");
+}
+
+Config Configure::take(const Kernel& kernel) {
+  if (!innermost_configure || std::exchange(innermost_configure->is_taken_, true)) {
+    throw std::runtime_error(place(kernel.line) + "the CUDA kernel " + kernel.name + " was called without <<<...>>>");
+  }
+  return innermost_configure->config_;
+}
+
+void enqueue(const Kernel& kernel, const void* closure, size_t closure_size) {
+  const Config config = Configure::take(kernel);
+  // As with CUDA, nothing runs, and only a program that asks learns of it.
+  if (!is_valid(config)) return void(last_error = cudaErrorInvalidConfiguration);
+  if (!python::is_capturing()) return run_grid(kernel, config, closure);
+  // CUDA too copies a kernel's arguments as bytes.
+  struct alignas(128) Chunk {
+    char bytes[128];
+  };
+  std::vector<Chunk> copy(closure_size / sizeof(Chunk) + 1);
+  memcpy(copy.data(), closure, closure_size);
+  python::record([&kernel, config, copy] { run_grid(kernel, config, copy.data()); });
+}
+
+void enqueue(std::function<void()> work) { python::is_capturing() ? python::record(std::move(work)) : work(); }
+
+void add_unpacker(const void* kernel, Unpacker unpacker) {
+  const std::lock_guard<std::mutex> lock(tables_mutex);
+  unpackers()[kernel] = unpacker;
+}
+
+Unpacker unpacker_of(const void* kernel, Line line) {
+  const std::lock_guard<std::mutex> lock(tables_mutex);
+  if (const auto found = unpackers().find(kernel); found != unpackers().end()) return found->second;
+  throw std::runtime_error(place(line) + "cudaLaunchKernel got a kernel whose parameters devshim does not know; "
+                           "it needs the cast to void* to be made on the kernel's own name");
+}
+
+}  // namespace devshim

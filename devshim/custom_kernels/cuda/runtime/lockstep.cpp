@@ -1,0 +1,222 @@
+// The runtime of an extension's lockstep build.
+//
+// Taking turns is fast, but published kernels have races that only a GPU's lockstep hides. So each .cu file is compiled
+// a second time with ThreadSanitizer's instrumentation, which reports every load and store to the functions in
+// instrumentation.h. Before each, a thread waits for those that are further behind. That serves to try a kernel for
+// races, and to run one that has them.
+#include <link.h>
+
+#include <cstdarg>
+#include <stdexcept>
+
+#include "devshim/runtime_api.h"
+#include "trial.h"
+
+namespace devshim {
+
+// What is kept for each of the block's threads.
+struct Watched {
+  Position position;
+  char* stack;
+  // A store is reported before it happens, and its effect is seen at the next report.
+  Access store;
+  std::vector<char> before_store;
+
+  bool has_on_stack(const void* address) const { return uintptr_t(address) - uintptr_t(stack) < kStackBytes; }
+};
+
+// The thread whose own code is running. It is null in the runtime, which must not watch itself.
+__thread Watched* watched;
+__thread Trial* trial;
+__thread size_t access_limit;
+
+struct InRuntime {
+  Watched* const thread = std::exchange(watched, nullptr);
+  ~InRuntime() { watched = thread; }
+  void converge() const { Block::running->step(thread->position); }
+};
+
+}  // namespace devshim
+
+#include "device.h"
+
+namespace devshim {
+
+// This build never runs host code, but links some of it.
+__thread cudaError_t last_error;
+
+namespace {
+
+// Variables in shared memory are thread-local, so they lie in this library's block of thread-local storage.
+__thread uintptr_t shared_start, shared_size;
+
+void find_shared_memory() {
+  if (shared_size) return;
+  const auto visit = [](dl_phdr_info* library, size_t, void* ours) -> int {
+    for (const auto* segment = library->dlpi_phdr; segment != library->dlpi_phdr + library->dlpi_phnum; ++segment) {
+      const uintptr_t start = uintptr_t(library->dlpi_tls_data);
+      if (segment->p_type != PT_TLS || uintptr_t(ours) - start >= segment->p_memsz) continue;
+      shared_start = start, shared_size = segment->p_memsz;
+      return 1;
+    }
+    return 0;
+  };
+  dl_iterate_phdr(visit, &shared_start);
+}
+
+template <class... Objects>
+bool lies_in(const void* address, const Objects&... objects) {
+  return ((uintptr_t(address) - uintptr_t(&objects) < sizeof(objects)) || ...);
+}
+
+// GCC reports both ends of a struct's copy before it makes it, so an unchanged value may yet change.
+void finish_store(Watched& thread, bool may_yet_happen) {
+  const Access& store = thread.store;
+  if (!store.size || (may_yet_happen && !memcmp(store.address, thread.before_store.data(), store.size))) return;
+  trial->wrote(store, thread.before_store.data());
+  thread.store.size = 0;
+}
+
+enum Kind { kLoad, kStore, kVolatileLoad, kAtomicLoad, kAtomicStore };
+
+void on_basic_block(const Frame* frame, uintptr_t instruction) {
+  if (!watched) return;
+  const InRuntime scope;
+  finish_store(*scope.thread, false);
+  scope.thread->position.move_to(frame, instruction, true);
+}
+
+void on_access(const Frame* frame, uintptr_t instruction, const volatile void* pointer, size_t size, Kind kind) {
+  char* const address = (char*)pointer;
+  if (!watched || !size || watched->has_on_stack(address)) return;
+  const bool is_shared = uintptr_t(address) - shared_start < shared_size;
+  if (is_shared && lies_in(address, threadIdx, blockIdx, blockDim, gridDim, queue)) return;
+  const InRuntime scope;
+  Watched& thread = *scope.thread;
+  Block& block = *Block::running;
+  finish_store(thread, kind == kLoad);
+  if (kind == kVolatileLoad) block.spin();
+  // A wait between the load and the store of an atomic would only make it try again.
+  if (kind != kAtomicStore && (trial || is_shared || block.launch().races.are_in_global_memory)) {
+    thread.position.move_to(frame, instruction, false);
+    scope.converge();
+  }
+  queue.has_progressed |= kind == kStore;
+  if (!trial) return;
+
+  if (++trial->accesses > access_limit) block.abandon();
+  const Access access{address, size, instruction, is_shared, kind == kAtomicStore};
+  trial->synchronizes |= !is_shared && kind >= kVolatileLoad;
+  if (kind == kLoad || kind == kVolatileLoad) trial->read(access);
+  if (kind != kStore && kind != kAtomicStore) return;
+  // If the address is bad, it shows here, and not when the store is undone.
+  for (volatile char* byte : {address, address + size - 1}) *byte = *byte;
+  if (!is_shared) trial->journal.save(address, size);
+  // Atomics on global memory have no order on a GPU either.
+  if (!is_shared && access.is_atomic) return;
+  thread.store = access;
+  thread.before_store.assign(address, address + size);
+}
+
+// What a fiber runs.
+void run_threads(const void* closure) {
+  static thread_local std::vector<Watched> all(kMaxThreads);
+  char* const stack = Block::running->newest_stack();
+  find_shared_memory();
+  while (queue.next != queue.end) {
+    threadIdx = *queue.next++;
+    Watched& thread = all[thread_rank()];
+    thread.position.reset(), thread.stack = stack, thread.store.size = 0;
+    // All of the block's threads start before any goes on.
+    Block::running->step(thread.position);
+    watched = &thread;
+    Block::running->launch().run_in_lockstep(closure);
+    watched = nullptr;
+    finish_store(thread, false);
+  }
+}
+
+struct Compiled {
+  const char* unit;
+  void (*run)(const void*);
+};
+
+std::multimap<std::string, Compiled>& kernels() {
+  static std::multimap<std::string, Compiled> all;
+  return all;
+}
+
+// Static kernels in several files may share a name.
+bool find_kernel(Launch& launch) {
+  traps::install();
+  const auto [first, end] = kernels().equal_range(launch.kernel.type_name);
+  for (auto each = first; each != end; ++each) {
+    if (each == first || !strcmp(each->second.unit, launch.kernel.unit)) launch.run_in_lockstep = each->second.run;
+  }
+  if (first == end) launch.warn(launch.kernel.line, "could not be checked for races");
+  return first != end;
+}
+
+void try_block(Launch& launch, Trial& watcher, uint64_t index) {
+  Block& block = Block::prepared(launch, run_threads);
+  trial = &watcher, watcher.block = index + 1;
+  block.run(index);
+  trial = nullptr;
+}
+
+// Whether the first blocks leave the same values if they run backwards.
+bool is_same_backwards(Launch& launch, Trial& forwards) {
+  const std::map<char*, char> expected = forwards.journal.changes();
+  forwards.journal.undo();
+  Trial backwards(launch.races);
+  for (uint64_t index = forwards.block; index--;) try_block(launch, backwards, index);
+  const bool is_same = backwards.journal.changes() == expected;
+  backwards.journal.undo();
+  return is_same;
+}
+
+void run_trial(Launch& launch, size_t limit) {
+  // After two blocks, more are tried only while they are short, as are those that have nothing to do.
+  constexpr size_t kShortTrial = 50000;
+  if (!find_kernel(launch)) return;
+  access_limit = limit;
+  Trial watcher(launch.races);
+  for (uint64_t index = 0; index < launch.blocks() && watcher.accesses < (index < 2 ? limit : kShortTrial); ++index) {
+    if (!launch.has_failed) try_block(launch, watcher, index);
+  }
+  if (!watcher.synchronizes && !launch.has_failed) {
+    launch.races.are_between_blocks |= watcher.is_read_before_written || watcher.foreign_reads;
+    if (watcher.foreign_reads && (watcher.accesses > limit || !is_same_backwards(launch, watcher))) {
+      launch.fail(launch.kernel.line,
+                  "has a race between its blocks: one reads what another overwrites. A GPU starts them together, and "
+                  "the CPU cannot; have the kernel write to a second tensor");
+    }
+  }
+  watcher.journal.undo();
+  traps::report(launch);
+}
+
+void run(Launch& launch) {
+  if (find_kernel(launch)) run_blocks(launch, run_threads);
+  traps::report(launch);
+}
+
+}  // namespace
+
+bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*)) {
+  kernels().emplace(type_name, Compiled{unit, run});
+  return true;
+}
+
+Configure::Configure(dim3, dim3, size_t, Line line) { unsupported("a launch from a kernel (dynamic parallelism)", line); }
+Configure::~Configure() noexcept(false) {}
+void enqueue(std::function<void()>) {}
+void add_unpacker(const void*, Unpacker) {}
+Unpacker unpacker_of(const void*, Line) { return nullptr; }
+
+}  // namespace devshim
+
+#include "instrumentation.h"
+
+extern "C" __attribute__((visibility("default"))) const devshim::LockstepBuild devshim_lockstep_build = {
+    devshim::run_trial, devshim::run, devshim::variables};
