@@ -100,7 +100,9 @@ def _build_extension(builder: Any, extension: Any) -> None:
     host, cuda = ([*shared, *by_compiler.get(name, ())] for name in ("cxx", "nvcc"))
     linking = [f"-L{os.path.abspath(folder)}" for folder in extension.library_dirs]
     linking += [*map(os.path.abspath, extension.extra_objects), *(f"-l{name}" for name in extension.libraries)]
-    build = Build(extension.name.rpartition(".")[2], extension.sources, host, cuda, [*linking, *extension.extra_link_args])
+    build = Build(
+        extension.name.rpartition(".")[2], extension.sources, host, cuda, [*linking, *extension.extra_link_args]
+    )
     try:
         library = build.library()
     except BuildError as error:

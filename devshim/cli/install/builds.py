@@ -64,11 +64,14 @@ def _add_build_requirements(plan: Plan, patcher: Patcher) -> None:
 
     @patcher.replace(InstallRequirement, "load_pyproject_toml")
     def load_pyproject_toml(package: Any) -> None:
-        original(package)
         setup = Path(package.setup_py_path)
+        needs_thrust = plan.prefers_cpu_code and plan.session and SetupScript(setup.parent).needs_thrust()
+        if needs_thrust:
+            package.use_pep517 = True  # An older pip would run setup.py with no environment to install it in.
+        original(package)
         if not (package.pyproject_requires and setup.is_file()):
             return
-        if plan.prefers_cpu_code and plan.session and SetupScript(setup.parent).needs_thrust():
+        if needs_thrust:
             log(f"{package.name or setup.parent.name} is built with {toolchain.THRUST}: it includes Thrust")
             package.pyproject_requires = [*package.pyproject_requires, toolchain.THRUST]
         # Projects pin releases whose setup.py imports it, and pip builds with the newest setuptools, which lacks it.
@@ -85,7 +88,9 @@ def _edit_build_requirements(kind: Any, policy: Policy, patcher: Patcher) -> Non
     def install_requirements(*args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         asked = call.arguments["requirements"]
-        call.arguments["requirements"] = [each for each in asked if each == toolchain.THRUST or policy.serves_a_build(Requirement(each).name)]
+        call.arguments["requirements"] = [
+            each for each in asked if each == toolchain.THRUST or policy.serves_a_build(Requirement(each).name)
+        ]
         return original(*call.args, **call.kwargs)
 
 

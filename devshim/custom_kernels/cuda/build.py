@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -11,7 +12,7 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
@@ -49,26 +50,27 @@ class _Job(NamedTuple):
     flags: Sequence[str]
     is_lockstep: bool
     # The texts that it reads.
-    inputs: object
+    inputs: Sequence[str]
 
 
 class Build:
     def __init__(
         self,
         name: str,
-        sources: Iterable[str],
+        sources: Iterable[str] | Mapping[str, str],
         host_options: Iterable[str] = (),
         cuda_options: Iterable[str] = (),
         link_options: Iterable[str] = (),
     ) -> None:
-        """Reads the sources, which may be gone by the time that they are compiled."""
+        """Reads the sources, which may be gone when they are compiled. A mapping gives texts in place of files."""
         self.name, self._link_options = name, toolchain.link_options(link_options)
         self._options = {False: _own_options(host_options), True: _own_options(cuda_options)}
         both = [*self._options[False], *self._options[True]]
         self._folders = list(dict.fromkeys(value for option, value in both if option == "-I"))
         forced = [value for option, value in both if option == "-include" and os.path.isfile(value)]
         paths = [os.path.abspath(path) for path in sources if not path.endswith((".h", ".cuh", ".hpp"))]
-        self._read = {path: mirror.read_all([path, *forced], self._folders) for path in paths}
+        given = sources if isinstance(sources, Mapping) else {}
+        self._read = {path: mirror.read_all([path, *forced], self._folders, given) for path in paths}
         self.texts = {path: text for texts in self._read.values() for path, text in texts.items()}
 
     def library(self) -> str:
@@ -76,7 +78,7 @@ class Build:
         self._compiler = toolchain.compiler(tuple(toolchain.command()))
         kept = Path(cache.folder(), "devshim-kernels", "cuda")
         key = self.name, self._read, self._options, self._link_options, cache.source_stamp(str(toolchain.HOME))
-        target = kept / f"{_file_name(self.name)}-{self._digest(key)}.so"
+        target = kept / f"{_identifier(self.name)[:80]}-{self._digest(key)}.so"
         if target.exists():
             return str(target)
         try:
@@ -108,7 +110,8 @@ class Build:
             pool.shutdown(cancel_futures=True)
         # The runtime is last among the jobs. It is linked first, so that its own copies of templates are kept.
         fast, lockstep = (
-            [objects[at] for at in reversed(range(len(jobs))) if jobs[at].is_lockstep == wanted] for wanted in (False, True)
+            [objects[at] for at in reversed(range(len(jobs))) if jobs[at].is_lockstep == wanted]
+            for wanted in (False, True)
         )
         self._link(fast, lockstep, work)
         for path in objects.values():
@@ -134,18 +137,26 @@ class Build:
             has_prelude = is_cuda or any("DEVSHIM_LIBRARY" in text for text in inputs)
             if has_prelude or any("<devshim/" in text for text in inputs):
                 inputs += _own_files("include")
-            flags = [self._compiler.for_processor, f"-DTORCH_EXTENSION_NAME={self.name}", "-iquote", os.path.dirname(path)]
+            flags = [
+                self._compiler.for_processor,
+                f"-DTORCH_EXTENSION_NAME={_identifier(self.name)}",
+                "-iquote",
+                os.path.dirname(path),
+            ]
             flags += [f'-DDEVSHIM_UNIT="{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"']
             flags += ["-include", "devshim/cuda.h" if is_cuda else "devshim/kernel.h"] * has_prelude
             flags += self._with_mirror(self._options[is_cuda])
             source = mirror.path_in(".", path)
             if is_cuda:
                 flags += [f"-DDEVSHIM_{name}={value}" for name, value in spellings.NVCC_MACROS.items()]
-                jobs.append(_Job(source, [*flags, "-O2", "-ffp-contract=fast"], False, inputs))
-                jobs.append(_Job(source, [*flags, *self._compiler.lockstep_flags], True, inputs))
+                jobs.append(_Job(source, [*flags, "-O2"], False, inputs))
+                if any(re.search(r"__(global|device|constant)__", text) for text in texts.values()):
+                    jobs.append(_Job(source, [*flags, *self._compiler.lockstep_flags], True, inputs))
             else:
                 # Bindings are the slowest to compile, and gain nothing from more optimization.
-                jobs.insert(0, _Job(source, [*flags, "-O1" if "PYBIND11_MODULE" in texts[path] else "-O2"], False, inputs))
+                jobs.insert(
+                    0, _Job(source, [*flags, "-O1" if "PYBIND11_MODULE" in texts[path] else "-O2"], False, inputs)
+                )
         # With no options for the processor, it uses only the registers that its switch of fibers knows of.
         runtime = ["-O2", "-fno-omit-frame-pointer", '-DDEVSHIM_UNIT=""']
         inputs = _own_files("include") + _own_files("runtime")
@@ -164,8 +175,22 @@ class Build:
     def _compile(self, job: _Job, work: Path, kept: Path) -> Path:
         target = kept / f"{self._digest(job)}.o"
         if not target.exists():
-            command = [*self._compiler.flags, *job.flags, *_torch_flags(), "-x", "c++", "-c", job.source]
-            self._run([*command, "-o", target.name], work)
+            command = [
+                *self._compiler.flags,
+                *job.flags,
+                *_torch_flags(),
+                "-x",
+                "c++",
+                "-c",
+                job.source,
+                "-o",
+                target.name,
+            ]
+            if slim := _slim_flags("".join(job.inputs)):
+                with contextlib.suppress(BuildError):  # The real headers decide whether it is an error.
+                    self._run([*slim, *command], work)
+            if not (work / target.name).exists():
+                self._run(command, work)
             (work / target.name).replace(target)
         return target
 
@@ -174,16 +199,23 @@ class Build:
         libraries += [*self._link_options, "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python", "-ldl", "-pthread"]
         common = ["-shared", "-Wl,--gc-sections", "-Wl,--wrap=__assert_fail"]
         (work / "exports").write_text("{ global: devshim_lockstep_build; local: *; };")
-        wraps = [f"-Wl,--wrap={name}" for name in ("memcpy", "memmove", "memset", "printf")]
-        self._run([*common, *wraps, "-s", "-Wl,--version-script=exports", *lockstep, *libraries, "-o", "lockstep.so"], work)
+        wraps = [f"-Wl,--wrap={name}" for name in ("memcpy", "memmove", "memset")]
+        self._run(
+            [*common, *wraps, "-s", "-Wl,--version-script=exports", *lockstep, *libraries, "-o", "lockstep.so"], work
+        )
         (work / "embedding.s").write_text(_EMBEDDING)
         self._run([*common, *fast, "embedding.s", *libraries, "-o", "fast.so"], work)
 
     def _run(self, arguments: Sequence[str | Path], work: Path) -> None:
         command = [*self._compiler.command, *arguments]
-        done = subprocess.run(command, cwd=work, capture_output=True, stdin=subprocess.DEVNULL, env={**os.environ, "LC_ALL": "C"})
+        done = subprocess.run(
+            command, cwd=work, capture_output=True, stdin=subprocess.DEVNULL, env={**os.environ, "LC_ALL": "C"}
+        )
         if done.returncode:
-            problem = _explanation(done.stderr.decode(errors="replace")) or f"{command[0]} ended with status {done.returncode}"
+            problem = (
+                _explanation(done.stderr.decode(errors="replace"))
+                or f"{command[0]} ended with status {done.returncode}"
+            )
             raise BuildError(f"the CUDA extension {self.name} cannot be built for the CPU: {problem}")
 
     def _digest(self, *parts: object) -> str:
@@ -203,7 +235,9 @@ def _own_options(given: Iterable[str]) -> list[tuple[str, str]]:
         if option == "-I" or (option == "-include" and os.path.isfile(value)):
             value = os.path.abspath(value)
         is_system = value in ("/usr/include", "/usr/local/include", sysconfig.get_path("include"))
-        if option != "-I" or not (is_system or Path(value).is_relative_to(_TORCH) or Path(value, "cuda_runtime.h").exists()):
+        if option != "-I" or not (
+            is_system or Path(value).is_relative_to(_TORCH) or Path(value, "cuda_runtime.h").exists()
+        ):
             kept.append((option, value))
     return kept
 
@@ -213,6 +247,13 @@ def _own_files(folder: str) -> list[str]:
     return [path.read_text(encoding="utf-8") for path in sorted((toolchain.HOME / folder).rglob("*.*"))]
 
 
+def _slim_flags(text: str) -> list[str]:
+    if not re.search(r"torch/(?:extension|torch|all)\.h", text) or re.search(r"torch::(?:nn|autograd|jit)\b", text):
+        return []
+    uses_pybind = re.search(r"(?i)pybind|\bpy::|Python\.h", text)
+    return [f"-I{toolchain.HOME / 'slim'}", *(["-DDEVSHIM_USES_PYBIND"] if uses_pybind else [])]
+
+
 def _torch_flags() -> list[str]:
     include = _TORCH / "include"
     folders = [toolchain.HOME / "include", include, include / "torch/csrc/api/include", sysconfig.get_path("include")]
@@ -220,8 +261,8 @@ def _torch_flags() -> list[str]:
     return [*flags, "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
 
 
-def _file_name(name: str) -> str:
-    return re.sub(r"\W", "_", name)[:80]
+def _identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name)
 
 
 def _explanation(output: str) -> str:

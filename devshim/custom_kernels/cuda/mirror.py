@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 INCLUDE_LINE = re.compile(r'(?m)^([ \t]*#[ \t]*include[ \t]*)([<"])([^>"\n]+)[>"]')
@@ -19,14 +19,15 @@ def path_in(root: str, original: str) -> str:
     return os.path.join(root, re.sub(r"\W", "", drive), rest.lstrip(os.sep))
 
 
-def read_all(paths: Iterable[str], include_dirs: Sequence[str]) -> dict[str, str]:
+def read_all(paths: Iterable[str], include_dirs: Sequence[str], given: Mapping[str, str] = {}) -> dict[str, str]:
     """These files, and each header that they include from beside them or from `include_dirs`."""
     texts: dict[str, str] = {}
     waiting = list(paths)
     for path in waiting:
         if path not in texts:
             # Latin-1 gives back the same bytes, whatever the encoding of the comments.
-            text = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).decode("latin-1")
+            content = given[path].encode() if path in given else Path(path).read_bytes()
+            text = content.removeprefix(codecs.BOM_UTF8).decode("latin-1")
             texts[path] = text = re.sub(r"\r\n?", "\n", text)
             named = [found[1:] for found in INCLUDE_LINE.findall(text)]
             named += [('"', name) for name in _NAMED_HEADER.findall(text)]

@@ -52,7 +52,9 @@ class Source:
                 waiting.pop()
                 if not waiting:
                     return position
-            elif character in ("([{" if step > 0 else ")]}") or (character == bracket and waiting[-1:] in ([], [_OPPOSITE[bracket]])):
+            elif character in ("([{" if step > 0 else ")]}") or (
+                character == bracket and waiting[-1:] in ([], [_OPPOSITE[bracket]])
+            ):
                 waiting.append(_OPPOSITE[character])
             position += step
         return -1

@@ -20,25 +20,27 @@ THRUST = "nvidia-cuda-cccl"
 HOME = Path(__file__).parent
 
 _FOR_PROCESSOR = {"x86_64": "-march=native", "aarch64": "-mcpu=native"}
-# nvcc's front end accepts more than these compilers do, and CUDA programs cast pointers freely.
+# nvcc's front end accepts more than these compilers do, and CUDA programs cast pointers freely. Nothing is contracted,
+# so that the lockstep build gives the same bits.
 _COMMON = """
     -fPIC -fvisibility=hidden -fno-strict-aliasing -fwrapv -fno-math-errno -fno-trapping-math -U_FORTIFY_SOURCE -w
-    -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP
-    -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
+    -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
+    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
 """
 _GCC = "-fpermissive -Wno-narrowing -fmax-errors=5"
 # The last option makes conversions to integers saturate, as a GPU's do.
 _CLANG = "-Wno-everything -fdelayed-template-parsing -ferror-limit=5 -fno-strict-float-cast-overflow"
 # runtime/lockstep.cpp explains these.
 _LOCKSTEP = """
-    -O0 -DDEVSHIM_LOCKSTEP -fno-omit-frame-pointer -fno-builtin -fsanitize=thread,shift-exponent
+    -DDEVSHIM_LOCKSTEP -fno-omit-frame-pointer -fno-builtin -fsanitize=thread,shift-exponent
 """
 _GCC_LOCKSTEP = """
+    -Og -fno-reorder-blocks -fno-guess-branch-probability -fno-thread-jumps
     -fsanitize=float-cast-overflow -fsanitize-coverage=trace-pc
     --param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0
 """
 _CLANG_LOCKSTEP = """
-    -fsanitize-coverage=trace-pc,no-prune -mno-omit-leaf-frame-pointer -mllvm -tsan-distinguish-volatile
+    -O0 -fsanitize-coverage=trace-pc,no-prune -mno-omit-leaf-frame-pointer -mllvm -tsan-distinguish-volatile
     -mllvm -tsan-instrument-func-entry-exit=0 -mllvm -tsan-instrument-read-before-write
 """
 _CUDA_LIBRARY = re.compile(r"cu(da|blas|dnn|rand|sparse|solver|fft).*|nv(rtc|ToolsExt).*|nccl|.*_cuda")
@@ -90,7 +92,9 @@ def split_options(given: Iterable[str]) -> Iterator[tuple[str, str]]:
     words = iter(word for each in given for word in _words(each))
     names = {"--define-macro": "-D", "--include-path": "-I", "-isystem": "-I", "--pre-include": "-include"}
     for word in words:
-        if found := re.fullmatch(r"(-[DUI]|-isystem|-include|--define-macro|--include-path|--pre-include)[\s=]*(.*)", word):
+        if found := re.fullmatch(
+            r"(-[DUI]|-isystem|-include|--define-macro|--include-path|--pre-include)[\s=]*(.*)", word
+        ):
             yield names.get(found[1], found[1]), found[2] or next(words, "")
 
 

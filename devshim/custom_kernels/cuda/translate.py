@@ -162,7 +162,11 @@ def _inline_ptx(source: Source, path: str) -> Iterator[Edit]:
         statement = source.text[found.end() : end]
         is_empty = re.match(r'\s*""\s*[:)]', statement)
         # Another file may have the host's assembly, whose instructions have no dots.
-        if end and not is_empty and (path.endswith((".cu", ".cuh")) or re.search(r'[a-z]\.[a-z]\w*\s[^"]*;', statement)):
+        if (
+            end
+            and not is_empty
+            and (path.endswith((".cu", ".cuh")) or re.search(r'[a-z]\.[a-z]\w*\s[^"]*;', statement))
+        ):
             yield found.start(), end, '::devshim::unsupported("inline PTX")'
 
 

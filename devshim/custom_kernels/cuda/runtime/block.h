@@ -30,6 +30,7 @@ class Block {
   // These count the barriers, and one warp's exchanges. Accesses with different counts cannot race.
   uint64_t barriers() const { return barriers_; }
   unsigned exchanges(unsigned warp) const { return warps_[warp].exchanges; }
+  Order order() const { return order_; }
   char* newest_stack() const { return newest_stack_; }
 
   void run(uint64_t index) {

@@ -29,9 +29,6 @@ __thread cudaError_t last_error;
 
 namespace {
 
-// How many loads and stores a trial watches. The first has to get through a long loop, to what comes after it.
-constexpr size_t kFirstTrialAccesses = 3000000, kLaterTrialAccesses = 200000;
-
 __thread Configure* innermost_configure;
 std::mutex tables_mutex;
 
@@ -61,9 +58,18 @@ void copy_variables(const std::vector<Variable>& from, const std::vector<Variabl
   }
 }
 
+template <class Work>
+void with_variables(Work in_lockstep_build) {
+  copy_variables(variables(), lockstep_build().variables());
+  in_lockstep_build();
+  copy_variables(lockstep_build().variables(), variables());
+}
+
 struct History {
   uint64_t launches = 0;
   Races races;
+  // The lockstep build is too slow to run such a block again.
+  bool has_long_blocks = false;
 };
 
 History& history_of(const Launch& launch) {
@@ -78,9 +84,8 @@ void look_for_races(Launch& launch) {
   History& history = history_of(launch);
   const uint64_t count = ++history.launches;
   launch.races = history.races;
-  if (count & (count - 1)) return;
-  copy_variables(variables(), lockstep_build().variables());
-  lockstep_build().trial(launch, count == 1 ? kFirstTrialAccesses : kLaterTrialAccesses);
+  if (count & (count - 1) || history.has_long_blocks) return;
+  with_variables([&] { history.has_long_blocks = !lockstep_build().trial(launch) && !launch.has_failed; });
   history.races = launch.races;
   // Or the next launch would go ahead untried.
   if (launch.has_failed) --history.launches;
@@ -93,9 +98,7 @@ void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
   if (!launch.has_failed && launch.races.need_lockstep()) {
     launch.warn(kernel.line, "has threads that share memory with no barrier between them, and count on a GPU moving "
                              "them together; it runs in lockstep here, which is slow");
-    copy_variables(variables(), lockstep_build().variables());
-    lockstep_build().run(launch);
-    copy_variables(lockstep_build().variables(), variables());
+    with_variables([&] { lockstep_build().run(launch); });
   } else if (!launch.has_failed) {
     run_blocks(launch, kernel.run);
   }

@@ -104,16 +104,6 @@ void* __tsan_memcpy(void*, const void*, size_t) __attribute__((alias("__wrap_mem
 void* __tsan_memmove(void*, const void*, size_t) __attribute__((alias("__wrap_memmove")));
 void* __tsan_memset(void*, int, size_t) __attribute__((alias("__wrap_memset")));
 
-// A trial prints nothing, since the launch that follows it does.
-int __wrap_printf(const char* format, ...) {
-  if (devshim::trial) return 0;
-  va_list arguments;
-  va_start(arguments, format);
-  const int written = vprintf(format, arguments);
-  va_end(arguments);
-  return written;
-}
-
 void __ubsan_handle_float_cast_overflow(const devshim::SourceLocation* where, void*) {
   devshim::warn_of(where, "converts a float to an integer type that cannot hold it. A GPU saturates, as does a build "
                           "with CXX=clang++, but GCC's code gives another value");

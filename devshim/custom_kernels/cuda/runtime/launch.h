@@ -77,8 +77,9 @@ std::vector<Variable>& variables();
 
 // What the lockstep build exports.
 struct LockstepBuild {
-  // Runs some blocks, adds what it finds to `launch.races`, and undoes their writes.
-  void (*trial)(Launch& launch, size_t access_limit);
+  // Runs the first blocks, and adds what it finds to `launch.races`. False if it could not watch one to its end.
+  bool (*trial)(Launch& launch);
+  // Runs the other blocks.
   void (*run)(Launch& launch);
   std::vector<Variable>& (*variables)();
 };

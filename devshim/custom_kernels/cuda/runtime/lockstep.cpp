@@ -6,7 +6,6 @@
 // races, and to run one that has them.
 #include <link.h>
 
-#include <cstdarg>
 #include <stdexcept>
 
 #include "devshim/runtime_api.h"
@@ -28,10 +27,21 @@ struct Watched {
 // The thread whose own code is running. It is null in the runtime, which must not watch itself.
 __thread Watched* watched;
 __thread Trial* trial;
-__thread size_t access_limit;
+
+// GCC reports both ends of a struct's copy before it makes it, so an unchanged value may yet change.
+inline void finish_store(Watched& thread, bool may_yet_happen) {
+  const Access& store = thread.store;
+  if (!trial || !store.size) return;
+  if (may_yet_happen && !memcmp(store.address, thread.before_store.data(), store.size)) return;
+  trial->wrote(store, thread.before_store.data());
+  thread.store.size = 0;
+}
 
 struct InRuntime {
   Watched* const thread = std::exchange(watched, nullptr);
+  InRuntime(bool is_load = false) {
+    if (thread) finish_store(*thread, is_load);
+  }
   ~InRuntime() { watched = thread; }
   void converge() const { Block::running->step(thread->position); }
 };
@@ -46,6 +56,14 @@ namespace devshim {
 __thread cudaError_t last_error;
 
 namespace {
+
+// How many loads and stores a trial watches. It has to get through a long loop, to what comes after it.
+constexpr size_t kLongTrial = 3000000;
+// After two blocks, more are tried only while they are short, as are those that have nothing to do.
+constexpr size_t kShortTrial = 50000;
+
+// After a trial, threads keep in step only if it found that they must.
+bool keeps_step() { return trial || Block::running->launch().races.breaks[Block::running->order()]; }
 
 // Variables in shared memory are thread-local, so they lie in this library's block of thread-local storage.
 __thread uintptr_t shared_start, shared_size;
@@ -69,20 +87,11 @@ bool lies_in(const void* address, const Objects&... objects) {
   return ((uintptr_t(address) - uintptr_t(&objects) < sizeof(objects)) || ...);
 }
 
-// GCC reports both ends of a struct's copy before it makes it, so an unchanged value may yet change.
-void finish_store(Watched& thread, bool may_yet_happen) {
-  const Access& store = thread.store;
-  if (!store.size || (may_yet_happen && !memcmp(store.address, thread.before_store.data(), store.size))) return;
-  trial->wrote(store, thread.before_store.data());
-  thread.store.size = 0;
-}
-
 enum Kind { kLoad, kStore, kVolatileLoad, kAtomicLoad, kAtomicStore };
 
 void on_basic_block(const Frame* frame, uintptr_t instruction) {
-  if (!watched) return;
+  if (!watched || !keeps_step()) return;
   const InRuntime scope;
-  finish_store(*scope.thread, false);
   scope.thread->position.move_to(frame, instruction, true);
 }
 
@@ -91,20 +100,19 @@ void on_access(const Frame* frame, uintptr_t instruction, const volatile void* p
   if (!watched || !size || watched->has_on_stack(address)) return;
   const bool is_shared = uintptr_t(address) - shared_start < shared_size;
   if (is_shared && lies_in(address, threadIdx, blockIdx, blockDim, gridDim, queue)) return;
-  const InRuntime scope;
+  const InRuntime scope(kind == kLoad);
   Watched& thread = *scope.thread;
   Block& block = *Block::running;
-  finish_store(thread, kind == kLoad);
   if (kind == kVolatileLoad) block.spin();
   // A wait between the load and the store of an atomic would only make it try again.
-  if (kind != kAtomicStore && (trial || is_shared || block.launch().races.are_in_global_memory)) {
+  if (kind != kAtomicStore && keeps_step() && (trial || is_shared || block.launch().races.are_in_global_memory)) {
     thread.position.move_to(frame, instruction, false);
     scope.converge();
   }
   queue.has_progressed |= kind == kStore;
+  if (trial && ++trial->accesses > kLongTrial) trial = nullptr;
   if (!trial) return;
 
-  if (++trial->accesses > access_limit) block.abandon();
   const Access access{address, size, instruction, is_shared, kind == kAtomicStore};
   trial->synchronizes |= !is_shared && kind >= kVolatileLoad;
   if (kind == kLoad || kind == kVolatileLoad) trial->read(access);
@@ -160,7 +168,9 @@ bool find_kernel(Launch& launch) {
 void try_block(Launch& launch, Trial& watcher, uint64_t index) {
   Block& block = Block::prepared(launch, run_threads);
   trial = &watcher, watcher.block = index + 1;
+  ++launch.busy_workers;
   block.run(index);
+  --launch.busy_workers;
   trial = nullptr;
 }
 
@@ -170,30 +180,27 @@ bool is_same_backwards(Launch& launch, Trial& forwards) {
   forwards.journal.undo();
   Trial backwards(launch.races);
   for (uint64_t index = forwards.block; index--;) try_block(launch, backwards, index);
-  const bool is_same = backwards.journal.changes() == expected;
-  backwards.journal.undo();
-  return is_same;
+  return backwards.journal.changes() == expected;
 }
 
-void run_trial(Launch& launch, size_t limit) {
-  // After two blocks, more are tried only while they are short, as are those that have nothing to do.
-  constexpr size_t kShortTrial = 50000;
-  if (!find_kernel(launch)) return;
-  access_limit = limit;
+bool run_trial(Launch& launch) {
+  if (!find_kernel(launch)) return false;
   Trial watcher(launch.races);
-  for (uint64_t index = 0; index < launch.blocks() && watcher.accesses < (index < 2 ? limit : kShortTrial); ++index) {
-    if (!launch.has_failed) try_block(launch, watcher, index);
+  while (launch.next_block < launch.blocks() && watcher.accesses < (watcher.block < 2 ? kLongTrial : kShortTrial)) {
+    try_block(launch, watcher, launch.next_block++);
+    if (launch.has_failed) return false;
   }
-  if (!watcher.synchronizes && !launch.has_failed) {
+  const bool is_whole = watcher.accesses <= kLongTrial;
+  if (!watcher.synchronizes) {
     launch.races.are_between_blocks |= watcher.is_read_before_written || watcher.foreign_reads;
-    if (watcher.foreign_reads && (watcher.accesses > limit || !is_same_backwards(launch, watcher))) {
+    if (watcher.foreign_reads && !(is_whole && is_same_backwards(launch, watcher))) {
       launch.fail(launch.kernel.line,
                   "has a race between its blocks: one reads what another overwrites. A GPU starts them together, and "
                   "the CPU cannot; have the kernel write to a second tensor");
     }
   }
-  watcher.journal.undo();
   traps::report(launch);
+  return is_whole;
 }
 
 void run(Launch& launch) {

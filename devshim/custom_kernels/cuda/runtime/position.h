@@ -1,7 +1,7 @@
 // How far a thread has got in the program, so that the one furthest behind can go first, as in a warp.
 //
-// The lockstep build is not optimized. Its code lies in the order of the source, it has frame pointers, and it reports
-// each basic block. A jump backwards is therefore a loop.
+// The lockstep build's code lies in the order of the source, it has frame pointers, and it reports each basic block.
+// A jump backwards is therefore a loop.
 #pragma once
 
 #include <array>

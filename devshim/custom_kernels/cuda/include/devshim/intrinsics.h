@@ -78,7 +78,7 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 #define DEVSHIM_ROUNDED_TO_NEAREST(f, T)                \
   inline T __##f##add_rn(T a, T b) { return a + b; } \
   inline T __##f##sub_rn(T a, T b) { return a - b; } \
-  inline T __##f##mul_rn(T a, T b) { volatile T unfused = a * b; return unfused; } \
+  inline T __##f##mul_rn(T a, T b) { return a * b; } \
   inline T __##f##div_rn(T a, T b) { return a / b; } \
   inline T __##f##rcp_rn(T x) { return 1 / x; }      \
   inline T __##f##sqrt_rn(T x) { return sqrt(x); }

@@ -111,8 +111,9 @@ Reference dynamic_shared() {
 
 bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*));
 
+// GCC does not report a struct that a call takes from memory or returns into it, so no call may be left.
 template <class Body>
-void run_thread(const void* closure) {
+__attribute__((flatten)) void run_thread(const void* closure) {
   Body(*static_cast<const Body*>(closure))();
 }
 

@@ -1,0 +1,42 @@
+"""CUDA C++ kernels. Most go through CuPy's interface, which compiles in seconds since it needs no header of torch's."""
+
+import re
+from pathlib import Path
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+
+class Kernels:
+    """The kernels of the .cu file that is named as the test's module is, as `kernels.name(grid, block, *arguments)`."""
+
+    def __init__(self, path):
+        self.code = path.read_text()
+        names = re.findall(r"(?m)^KERNEL (\w+)\(", self.code)
+        self.module = cupy.RawModule(code=self.code, options=("-O3", "--use_fast_math"), name_expressions=names)
+
+    def __getattr__(self, name):
+        def launch(grid, block, *arguments, shared=0):
+            values = [each.data_ptr() if torch.is_tensor(each) else each for each in arguments]
+            values = [np.float32(each) if isinstance(each, float) else each for each in values]
+            sizes = [size if isinstance(size, tuple) else (size,) for size in (grid, block)]
+            self.module.get_function(name)(*sizes, values, shared_mem=shared)
+
+        return launch
+
+    def line_of(self, text):
+        return self.code[: self.code.index(text)].count("\n") + 1
+
+
+@pytest.fixture(scope="module")
+def kernels(request):
+    return Kernels(Path(request.module.__file__).with_suffix(".cu"))
+
+
+@pytest.fixture(autouse=True, params=[1, 3], ids=["one thread", "three threads"])
+def threads(request):
+    torch.manual_seed(0)
+    torch.set_num_threads(request.param)
+    return request.param
