@@ -13,6 +13,7 @@ SUPPLIED = """
 """
 
 PATCH = Patch(
+    after_import={"cupy": lazy(f"{__name__}.package", "adapt_installed")},
     supplies={"cupy": Supplier(lazy(f"{__name__}.package", "module"))},
     rules=[
         Rule(
@@ -21,6 +22,6 @@ PATCH = Patch(
             names=" ".join(f"cupy.{name}" for name in SUPPLIED.split()),
             when=toolchain.serves,
         ),
-        Rule(BLOCKS, "needs an NVIDIA GPU", "use NumPy or plain PyTorch there", names="cupy"),
+        Rule(BLOCKS, "needs CUDA, and has no replacement", "use NumPy or torch for this part", names="cupy"),
     ],
 )

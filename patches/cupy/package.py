@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from devshim.core.logging import located
+from devshim.core.patcher import Patcher
 from devshim.core.state import state
 from devshim.custom_kernels.cuda import toolchain
 from devshim.errors import NeedsCudaError
@@ -164,3 +166,14 @@ def module(name: str) -> ModuleType:
     if name not in _modules():
         raise ModuleNotFoundError(f"{name} {_IS_ABSENT}", name="cupy")
     return _modules()[name]
+
+
+def adapt_installed(cupy: ModuleType, patcher: Patcher) -> None:
+    """The real CuPy finds no GPU. Its count of devices stays, since libraries decide by it."""
+    if not state.backend.emulates_cuda or isinstance(cupy, _Part):
+        return
+    for owner, ours in _modules().items():
+        for name, value in vars(ours).items():
+            is_kept = name.startswith("__") or name == "getDeviceCount" or isinstance(value, ModuleType)
+            if not is_kept and hasattr(sys.modules.get(owner), name):
+                patcher.set(sys.modules[owner], name, value)

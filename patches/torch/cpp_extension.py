@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from devshim.core.logging import located, program_frames, warn_once
 from devshim.core.patcher import Patcher
 from devshim.core.plugins import Patch
-from devshim.core.rules import BLOCKS, Rule
+from devshim.core.rules import BLOCKS, CHANGES, Rule
 from devshim.core.state import state
 from devshim.custom_kernels.cuda import toolchain
 from devshim.errors import NeedsCudaError
@@ -86,8 +86,12 @@ def _load(reason: str | None, arguments: Arguments, build: Callable[[], Any]) ->
             problem = f"the extension {name} has CUDA sources, and the program's other path suits the CPU better"
         raise _UnbuildableError(located(problem))
     if builds_for_cpu:
-        return build()
-    if reason and any(catches(frame, "OSError") for frame in itertools.islice(program_frames(), 3)):
+        try:
+            return build()
+        except FileNotFoundError as error:  # Copies of a project often lack the sources that they never use.
+            reason = f"{error.filename} does not exist"
+            problem = f"the extension {name} cannot be built: {reason}"
+    elif reason and any(catches(frame, "OSError") for frame in itertools.islice(program_frames(), 3)):
         raise _NoCompilerError(located(problem))
     warn_once(f"{problem}; it is skipped, and the program goes on unless it calls it")
     return UnbuiltExtension(name, reason)
@@ -108,6 +112,7 @@ def _needs_cuda(arguments: Arguments) -> bool:
     return bool(has_cuda_file or arguments.get("cuda_sources") or arguments.get("with_cuda"))
 
 
+_BUILDERS = " ".join(f"torch.utils.cpp_extension.{name}" for name in ("load", "load_inline", "CUDAExtension"))
 PATCH = Patch(
     after_import={"torch.utils.cpp_extension": _adapt},
     rules=[
@@ -115,7 +120,15 @@ PATCH = Patch(
             BLOCKS,
             "is the program's own CUDA code, which needs an NVIDIA GPU",
             "choose or write a plain PyTorch path",
-            names=" ".join(f"torch.utils.cpp_extension.{name}" for name in ("load", "load_inline", "CUDAExtension")),
-        )
+            names=_BUILDERS,
+        ),
+        Rule(
+            BLOCKS,
+            "is the program's own CUDA code, which this machine cannot build for the CPU",
+            "use Linux or WSL2, with g++ and Python's headers",
+            names=_BUILDERS,
+            when=lambda backend: backend.shares_host_memory,
+        ),
+        Rule(CHANGES, "is built for the CPU", names=_BUILDERS, when=toolchain.serves),
     ],
 )

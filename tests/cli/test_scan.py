@@ -12,7 +12,7 @@ from scanning import notebook
 from devshim.cli.scan import files, project
 
 MOVE = "import torch\nx = torch.ones(1).cuda()\n"
-BLOCKER = "import cupy\n"
+BLOCKER = "import pycuda\n"
 posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no such files")
 
 
@@ -217,7 +217,7 @@ def test_files_as_people_save_them(scan, encoding, newline):
 
 
 def test_a_declared_encoding(scan):
-    assert scan({"a.py": "# coding: shift_jis\n名前 = '表'\nimport cupy".encode("shift_jis")}).places() == ["a.py:3"]
+    assert scan({"a.py": "# coding: shift_jis\n名前 = '表'\nimport pycuda".encode("shift_jis")}).places() == ["a.py:3"]
 
 
 @posix
@@ -280,7 +280,7 @@ def test_where_no_process_can_start(scan, monkeypatch):
 
 def test_a_notebook_is_traced_to_cell_and_line(scan):
     cells = (
-        "# import cupy",
+        "# import pycuda",
         "%matplotlib inline\n!pip install -q numpy \\\n  cupy-cuda12x\nimport torch as t\nt.ones?",
         "%%time\nx = t.ones(1).cuda()",
         "for i in range(2):\n    !nvidia-smi\n    %time t.cuda.temperature()",
@@ -319,7 +319,7 @@ def test_a_notebook_with_pictures_or_in_the_old_format(scan):
         ("Pipfile", '[packages]\nnumpy = "*"\npycuda = "*"', [3]),
         ("setup.cfg", "[options]\ninstall_requires =\n  numpy\n  tensorrt", [4]),
         ("setup.py", "from setuptools import setup\nneeds = ['tqdm',\n'vllm']\nsetup(install_requires=needs)", [3]),
-        ("environment.yml", "dependencies:\n- python=3.9\n- cudatoolkit=11.3\n- pip:\n  - mamba-ssm", [3, 5]),
+        ("environment.yml", "dependencies:\n- python=3.9\n- cudatoolkit=11.3\n- pip:\n  - tinycudann", [3, 5]),
         ("install.sh", "# pip install apex\npip install tqdm \\\n  'flash-attn>=2'\nnvidia-smi", [3, 4]),
         ("Dockerfile", "FROM nvidia/cuda:12.1.0-devel-ubuntu22.04\nRUN pip install cupy-cuda12x", [1, 2]),
     ],

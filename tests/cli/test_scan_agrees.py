@@ -28,7 +28,7 @@ PROGRAMS = {
         KERNEL + "try:\n    y = fast(x)\nexcept RuntimeError:\n    y = x + 1",
         LOAD,
         LOAD + "y = x + 1 if x.device.type == 'cpu' else extension.add(x)",
-        "try:\n    import cupy\n    HAS = True\nexcept ImportError:\n    HAS = False\nif HAS:\n    cupy.ones(1)",
+        "try:\n    import pycuda\n    HAS = True\nexcept ImportError:\n    HAS = False\nif HAS:\n    pycuda.ones(1)",
         "import typing\nif typing.TYPE_CHECKING:\n    import tensorrt",
         "if not torch.cuda.is_available():\n    import tensorrt",
         "from flash_attn import flash_attn_func",
@@ -50,9 +50,9 @@ PROGRAMS = {
         "torch.cuda.temperature()",
         "torch.cuda.tunable.enable()",
         LOAD + "extension.add(x)",
-        "import cupy",
+        "import pycuda",
         "torch.cuda.jiterator._create_jit_fn('template <typename T> T f(T x) { return x; }')(x)",
-        "try:\n    import cupy\nexcept ImportError:\n    raise RuntimeError('install cupy')",
+        "try:\n    import pycuda\nexcept ImportError:\n    raise RuntimeError('install pycuda')",
         "if torch.cuda.is_available():\n    torch.cuda.clock_rate()",
         "from flash_attn.models.gpt import GPTLMHeadModel",
         "torch.batch_norm_stats(x[None], 0.1)",
@@ -86,7 +86,10 @@ def book(backend="cpu"):
     return rulebook(Machine(), Options(backend=backend))
 
 
-def test_a_program_is_blocked_exactly_if_it_fails(project, scan):
+def test_a_program_is_blocked_exactly_if_it_fails(project, scan, monkeypatch):
+    """On a machine that cannot build CUDA C++. tests/custom_kernels has the other kind."""
+    project.env["CXX"] = "absent++"
+    monkeypatch.setenv("CXX", "absent++")
     cases = [("import torch\nx = torch.ones(1).cuda()\n" + text, runs) for runs in PROGRAMS for text in PROGRAMS[runs]]
     for (text, runs), result in zip(cases, run_each(project, [text for text, _ in cases]), strict=True):
         assert (result == 0) == runs, (text, result)
@@ -150,8 +153,8 @@ def test_another_packages_patch_brings_its_rules(project):
     patch = """
         from devshim.core.plugins import Patch
         from devshim.core.rules import CHANGES, Rule
-        PATCH = Patch(rules=[Rule(CHANGES, "runs on NumPy", names="cupy")])
+        PATCH = Patch(rules=[Rule(CHANGES, "runs on NumPy", names="pycuda")])
     """
     project.write("site/fastlib_shim.py", patch)
-    project.write("main.py", "import cupy")
-    assert "cupy: runs on NumPy" in project.devshim("scan", "--verbose", "main.py", env={"PYTHONPATH": "site"}).stdout
+    project.write("main.py", "import pycuda")
+    assert "pycuda: runs on NumPy" in project.devshim("scan", "--verbose", "main.py", env={"PYTHONPATH": "site"}).stdout

@@ -3,6 +3,8 @@
 import pytest
 from scanning import KERNEL
 
+from devshim.custom_kernels.cuda import toolchain
+
 SETUP = """
 from setuptools import setup
 from torch.utils.cpp_extension import CUDAExtension
@@ -41,7 +43,7 @@ setup(ext_modules=[CUDAExtension("roi", ["csrc/roi.cpp", "csrc/roi.cu"])])
         ("x.to_sparse_csr()", None, "blocks", None),
         ("torch.cuda.power_draw()", "blocks", "blocks", "works"),
         ("torch.ops.aten._scaled_dot_product_flash_attention.default(x)", "blocks", "blocks", None),
-        ("import cupy", "blocks", "blocks", "changes"),
+        ("import cupy; cupy.fft.fft(x)", "blocks", "blocks", "changes"),
         ("import tensorrt", "blocks", "blocks", "blocks"),
         ("import deform_conv_cuda", "blocks", "blocks", "blocks"),
         ("import pynvml; pynvml.nvmlInit()", "changes", "changes", "changes"),
@@ -66,7 +68,8 @@ def test_a_module_of_the_projects_own_is_not_the_package_of_that_name(scan):
 
 
 @pytest.fixture(autouse=True)
-def without_triton(monkeypatch):
+def without_triton_or_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
     monkeypatch.setattr("devshim.custom_kernels.triton.versions.installed", lambda: None)
 
 
@@ -106,7 +109,7 @@ def test_a_kernel_with_a_way_round_it_is_no_blocker(scan, main, said, fix):
 
 
 def test_a_choice_between_two_kernels_is_no_way_round(scan):
-    main = "from ops import fast\nif args.backend == 'triton':\n    fast(x)\nelse:\n    import cupy"
+    main = "from ops import fast\nif args.backend == 'triton':\n    fast(x)\nelse:\n    import pycuda"
     assert scan({"ops.py": KERNEL, "main.py": main}).places("blocks") == ["main.py:5", "ops.py:5", "ops.py:9"]
 
 
@@ -141,3 +144,15 @@ def test_cuda_sources_fare_as_the_code_that_uses_them(scan):
 
 def test_an_extension_in_plain_cpp_is_no_dependence(scan):
     assert scan("from torch.utils.cpp_extension import load\nload('a', ['a.cpp']).f()")["findings"] == []
+
+
+@pytest.mark.skipif(toolchain.why_unusable() is not None, reason="CUDA C++ cannot be built here")
+def test_cuda_code_is_no_blocker_where_it_can_be_built(scan, monkeypatch):
+    monkeypatch.delenv("CXX")
+    source = '// wmma::fragment\nasm volatile("" ::: "memory");\nasm("mov.u32 %0, 1;");\ncublasSgemm(handle);'
+    main = "import roi, cupy\nfrom mamba_ssm import Mamba\ncupy.RawKernel(code, 'k')"
+    found = scan({"setup.py": SETUP, "main.py": main, "csrc/roi.cu": source})
+    assert found["verdict"] == "changes" and "is built for the CPU" in found.at(3, "setup.py")["message"]
+    limits = [(each["line"], each["subject"]) for each in found["findings"] if "cannot run" in each["message"]]
+    assert limits == [(3, "inline PTX"), (4, "one of CUDA's libraries")]
+    assert scan({}, backend="directml")["verdict"] == "blocks"

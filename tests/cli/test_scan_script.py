@@ -3,7 +3,7 @@
 import pytest
 from scanning import notebook
 
-NEEDS_CUDA = "def build():\n    import cupy\n"
+NEEDS_CUDA = "def build():\n    import pycuda\n"
 RUNS_IT = "def plain(): pass\n" + NEEDS_CUDA + "if __name__ == '__main__':\n    import tensorrt\n"
 
 
@@ -38,25 +38,26 @@ def test_only_what_the_script_reaches_blocks(scan, script, blocks):
         "nets/__init__.py": "from .big import build as make",
         "nets/big.py": RUNS_IT,
         "registered.py": "from hub import register\n@register\n" + NEEDS_CUDA,
-        "layers.py": "class Plain: pass\nclass Fused:\n    def run(self, x):\n        import cupy\n"
-        "class Lit(LightningModule):\n    def training_step(self):\n        import cupy",
-        "third_party/lib/vendored.py": "import cupy",
+        "layers.py": "class Plain: pass\nclass Fused:\n    def run(self, x):\n        import pycuda\n"
+        "class Lit(LightningModule):\n    def training_step(self):\n        import pycuda",
+        "third_party/lib/vendored.py": "import pycuda",
         "space/inner/deep.py": "from ..other import *",
-        "space/other.py": "import cupy",
-        "src/library/__init__.py": "import cupy",
+        "space/other.py": "import pycuda",
+        "src/library/__init__.py": "import pycuda",
     }
     assert (scan(files, path="train.py")["verdict"] == "blocks") == blocks
     assert scan({})["verdict"] == "blocks"
 
 
-def test_a_script_in_a_folder_imports_from_the_top_of_its_project(scan):
+def test_a_script_in_a_folder_imports_from_the_top_of_its_project(scan, monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
     files = {
         "pyproject.toml": "",
         "scripts/train.py": "import helper, model.net\nimport importlib; importlib.import_module(name)",
         "scripts/helper.py": "import train\nx.cuda()",
         "model/net.py": "import roi\nimport model.broken",
         "model/broken.py": "(",
-        "model/unused.py": "import cupy",
+        "model/unused.py": "import pycuda",
         "setup.py": "from torch.utils.cpp_extension import CUDAExtension\nCUDAExtension('roi', ['roi.cu'])",
     }
     found = scan(files, path="scripts/train.py")
@@ -83,7 +84,7 @@ def test_an_option_that_is_off_by_default_asks_nothing_of_the_user(scan, call, i
 
 
 def test_a_notebook_is_a_script_too(scan):
-    found = scan({"a.ipynb": notebook("%time import ops"), "ops.py": "import cupy"}, path="a.ipynb")
+    found = scan({"a.ipynb": notebook("%time import ops"), "ops.py": "import pycuda"}, path="a.ipynb")
     assert found.places("blocks") == ["ops.py:1"]
 
 

@@ -73,7 +73,7 @@ def test_guarded_imports_take_their_fallback(project):
     assert result.stdout.splitlines() == ["direct", "through a module", "another package", "None False"]
 
 
-def test_an_extension_stops_a_program_only_at_a_launch(project):
+def test_an_extension_that_cannot_be_built_stops_a_program_only_at_a_launch(project):
     result = project.script(
         """
         from torch.utils import cpp_extension
@@ -90,7 +90,8 @@ def test_an_extension_stops_a_program_only_at_a_launch(project):
         check=False,
     )
     assert result.stdout == "fallback\n"
-    assert "main.py:10: fused.bias_act is a CUDA kernel, which cannot run on" in result.stderr.splitlines()[-1]
+    reason = "was not built: " if BACKEND == "cpu" else "is a CUDA kernel, which cannot run on"
+    assert f"main.py:10: fused.bias_act {reason}" in result.stderr.splitlines()[-1]
 
 
 def test_an_extension_without_cuda_sources_is_left_to_torch(project):

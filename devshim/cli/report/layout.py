@@ -35,6 +35,7 @@ def sections(report: Report) -> dict[str, list[Line]]:
         "Engines": list(_engines(report["engines"])),
         "Quantized": list(_quantized(report)),
         "Triton": [Line(report["triton"])] if report["triton"] else [],
+        "CUDA C++": [Line(report["cuda_cpp"])] if report["cuda_cpp"] else [],
         "onnxruntime": [_library(report["onnxruntime"], "providers")],
         "TensorFlow": [_library(report["tensorflow"], "gpus")] if report["tensorflow"] else [],
         "Check": [

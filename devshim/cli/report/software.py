@@ -10,6 +10,7 @@ from typing import Any
 from devshim.compile.engines import providers
 from devshim.compile.engines.availability import ONNXRUNTIMES, TRITONS, has_compiler, why_unavailable
 from devshim.core.backend import ERROR, WARNING, Capabilities, Problem
+from devshim.custom_kernels.cuda import toolchain
 from devshim.custom_kernels.triton import versions
 from devshim.hardware import commands, failures, probe
 from devshim.hardware.adapters import Gpu
@@ -51,6 +52,7 @@ def examine(
         "engines": _engines(machine, backend),
         "quantized_kernel": _quantized_kernel(machine, backend),
         "triton": _triton(machine, backend),
+        "cuda_cpp": _cuda_cpp(machine, backend),
         "onnxruntime": {"packages": runtimes, "providers": results.get("onnxruntime")} if runtimes else None,
         "tensorflow": {"packages": tensorflows, "gpus": results.get("tensorflow")} if tensorflows else None,
         "check": check,
@@ -134,6 +136,17 @@ def _triton(machine: Machine, backend: Capabilities) -> str | None:
     if versions.is_supported(version):
         return f"a program's own kernels run on the CPU, with Triton {version}"
     return f"a program's own kernels need {versions.REQUIREMENT}"
+
+
+def _cuda_cpp(machine: Machine, backend: Capabilities) -> str | None:
+    """What becomes of a program's own CUDA C++, where devshim is what builds it."""
+    if not backend.emulates_cuda:
+        return None
+    if not backend.shares_host_memory:
+        return "a program's own kernels need --backend cpu"
+    if not machine.is_live:
+        return "a program's own kernels are built for the CPU on Linux, with g++ or clang++"
+    return toolchain.why_unusable() or f"a program's own kernels are built for the CPU, with {toolchain.command()[0]}"
 
 
 def _quantized_kernel(machine: Machine, backend: Capabilities) -> str:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 
 from devshim.core.rules import BLOCKS, CHANGES, WORKS, Rule
+from devshim.custom_kernels.cuda import toolchain
 
 _PLAIN_TORCH = "choose or write a plain PyTorch path"
 # What to do instead, with the names that are imported.
 _PACKAGES = {
-    "use NumPy or torch for this part": "cupy cupyx pycuda skcuda cuda cutlass nvmath numba.cuda",
+    "use NumPy or torch for this part": "cupyx pycuda skcuda cuda cutlass nvmath numba.cuda",
     "run the model with torch.compile or onnxruntime": "tensorrt torch_tensorrt torch2trt tensorrt_llm",
     "use pandas, scikit-learn or NetworkX": "cudf cuml cugraph cuvs cucim dask_cudf dask_cuda rmm",
     "load the data with torch's DataLoader": "nvidia.dali PyNvCodec PyNvVideoCodec cvcuda",
@@ -32,6 +33,16 @@ _PACKAGES = {
 }
 
 EXTENSION = Rule(BLOCKS, "is, by its name, a compiled CUDA extension", _PLAIN_TORCH)
+BUILDABLE = Rule(
+    CHANGES,
+    "is CUDA C++, which can be built for the CPU",
+    "install it with `devshim install`",
+    names="""
+        mamba_ssm causal_conv1d diff_gaussian_rasterization diff_surfel_rasterization simple_knn pointnet2_ops pointops
+        MultiScaleDeformableAttention DCNv3 fused_ssim
+    """,
+    when=toolchain.serves,
+)
 _DEEPSPEED = Rule(
     CHANGES,
     "DeepSpeed chooses a device for itself, and cannot build its fused operators without CUDA",
@@ -40,6 +51,7 @@ _DEEPSPEED = Rule(
 _STAGES = ("", "_stage_1", "_stage_2", "_stage_2_offload", "_stage_3", "_stage_3_offload")
 RULES = [
     *(Rule(BLOCKS, "needs CUDA, and has no replacement", fix, names=names) for fix, names in _PACKAGES.items()),
+    BUILDABLE,
     Rule(WORKS, "finds no GPU here", names="numba.cuda.is_available"),
     _DEEPSPEED._replace(names="deepspeed.initialize"),
     _DEEPSPEED._replace(

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
 
+from devshim.core.rules import CHANGES, Rule
+from devshim.custom_kernels.cuda import spellings
+from devshim.custom_kernels.cuda.syntax import Source
 from devshim.rewrite.tree import Tree, last_name, text_of
 
 MODULE = "torch.utils.cpp_extension."
@@ -26,6 +32,15 @@ def builds_cuda(tree: Tree, call: ast.Call) -> bool:
     return any(text.endswith(SUFFIXES) for text in texts) or not any(
         text.endswith((".cpp", ".cc", ".c", ".cxx")) for text in texts
     )
+
+
+def unsupported_in(path: Path) -> Iterator[tuple[int, str, Rule]]:
+    """The first line that has each thing which a build for the CPU lacks."""
+    code = Source(path.read_text(encoding="latin-1")).code
+    rule = Rule(CHANGES, "cannot run on the CPU", "if the program needs this code, choose a plain PyTorch path")
+    for pattern, name in spellings.UNSUPPORTED.items():
+        if found := re.search(pattern, code):
+            yield code.count("\n", 0, found.start()) + 1, name, rule
 
 
 def spelled_out(tree: Tree, value: ast.expr) -> list[ast.AST]:

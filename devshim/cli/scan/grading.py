@@ -6,7 +6,7 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from devshim.cli.scan import cuda_only, extensions, requirements
 from devshim.cli.scan.findings import Finding, Place, graded
@@ -15,6 +15,7 @@ from devshim.cli.scan.reachability import Names, Reachability, Unit
 from devshim.cli.scan.rulebook import Rulebook
 from devshim.cli.scan.source import Module, Need, Use
 from devshim.core.rules import BLOCKS, CHANGES, WORKS, Rule
+from devshim.custom_kernels.cuda import toolchain
 
 _UNUSED = Gate(AVOIDED, "nothing here calls it")
 _SEVERITY = {WORKS: 0, CHANGES: 1, BLOCKS: 2}
@@ -108,7 +109,8 @@ class Grading:
             last = package or name.lstrip(".").partition(".")[0]
             is_defined = (last,) in self._names.units or ("", last) in self._names.units
             is_new = cuda_only.EXTENSION_NAME.fullmatch(last) and not is_defined and (package or use.is_import)
-            rule = cuda_only.EXTENSION if is_new and not last.startswith(("is_", "use_", "has_", "to_")) else None
+            by_name = cuda_only.BUILDABLE if toolchain.serves(self._book.backend) else cuda_only.EXTENSION
+            rule = by_name if is_new and not last.startswith(("is_", "use_", "has_", "to_")) else None
         if rule is None or (package and self._is_own(os.path.dirname(module.file), package, module.file)):
             return None
         if use.is_import and package in cuda_only.IMPORTABLE and (rule.grade == BLOCKS or package == "torch"):
@@ -143,6 +145,9 @@ class Grading:
             near = by_name.get(path.name) or next(filter(None, map(by_folder.get, path.parents)), [])
             worst = max(near, key=lambda each: _SEVERITY[each.grade], default=graded(place, "", rule))
             yield worst._replace(place=place, subject="CUDA source")
+            if toolchain.serves(self._book.backend):
+                for line, name, limit in extensions.unsupported_in(Path(self._folder, path)):
+                    yield graded(place._replace(line=line), name, limit)
 
     def _behind(self, finding: Finding, gate: Gate) -> Finding:
         """A blocker is none if devshim or the user can go round it."""

@@ -271,6 +271,8 @@ def _explanation(output: str) -> str:
         return f"{missing[1]} includes Thrust; run `pip install {toolchain.THRUST}`"
     if missing and re.match(r"cu[a-zA-Z_]|nv|nccl|cuda/|texture", missing[2]):
         return f"{missing[1]} includes {missing[2]}, a part of CUDA that has no counterpart there"
+    if used := re.search(rf"(?m)^(.+?:\d+):\d+: error: [^'\n]*'({spellings.LIBRARY_NAME})'", output):
+        return f"{used[1]} uses {used[2]}, a part of CUDA that has no counterpart there"
     lines = output.splitlines()
     errors = [line for line in lines if re.search(r"\berror\b|required from here|undefined reference", line)]
     return "".join(f"\n  {line[:400]}" for line in (errors or lines)[:12])

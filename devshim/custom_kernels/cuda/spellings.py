@@ -7,6 +7,8 @@ HEADERS = {
     r"device_(launch_parameters|atomic_functions|types)\.h|(crt/)?(math|common|device)_functions\.h": "devshim/cuda.h",
     r"sm_\d+_(atomic_functions|intrinsics)\.h|vector_(types|functions)\.h|math_constants\.h": "devshim/cuda.h",
     r"(builtin|driver)_types\.h|(crt/)?host_defines\.h": "devshim/cuda.h",
+    # Many files include a library that they do not use.
+    r"cu(blas(_v2|Lt)?|dnn|rand(_kernel)?|sparse|fft)\.h": "devshim/cuda.h",
     r"cooperative_groups(\.h|/(reduce|scan)\.h)": "devshim/cooperative_groups.h",
     r"cub/.+": "devshim/cub.h",
     r"mma\.h": "devshim/mma.h",
@@ -37,6 +39,15 @@ WORDS = {
     # A block stays on one OS thread, which runs no other meanwhile. Programs cast these arrays to float4.
     r"\b__shared__(\s+)alignas\b": r"__shared__\1__align__",
     r"\b(?:static\s+)?__shared__(?:\s+static\b)?": "static thread_local __align__(16)",
+}
+
+LIBRARY_NAME = r"\b(?:cu(?:blas|dnn|rand|sparse|solver|fft)[A-Z_]\w+|cutlass)\b"
+# What `devshim scan` looks for. A kernel stops when it reaches one, and a library stops the build.
+UNSUPPORTED = {
+    r'\b(?:asm|__asm__)\s*(?:volatile\s*)?\(\s*" ': "inline PTX",
+    r"\bwmma::": "tensor cores",
+    r"\b(?:grid|this_grid\(\))\.sync\(": "grid.sync()",
+    rf"{LIBRARY_NAME}\s*(?:\(|::)": "one of CUDA's libraries",
 }
 
 # What .cu files see for nvcc's macros. Python too sees compute capability 8.0.

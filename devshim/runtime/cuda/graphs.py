@@ -53,6 +53,9 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         given = signature(func).bind(args, kwargs)
         written = _tensors([given[name] for name in signature(func).written])
+        # An extension's schema is often inferred from its C++ signature, which does not say what is written.
+        if func.namespace not in ("aten", "prims", "profiler") and not func._defined_in_python:
+            written = _tensors((args, kwargs))
         overwritten = [(tensor.detach(), tensor.clone()) for tensor in written]
         copies = func in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
         # A kernel takes a scalar on the host by value. Only a copy reads the host's memory again at each replay.

@@ -172,7 +172,8 @@ def test_sizes_that_cuda_refuses(kernels, grid, block):
     ("code", "message"),
     [
         ("__global__ void k() {\n  undeclared();\n}", r"test_races.py line \d+.cu:2:\d+: error: .*undeclared"),
-        ("#include <cublas_v2.h>", r":1 includes cublas_v2.h, a part of CUDA that has no counterpart"),
+        ("#include <nccl.h>", r":1 includes nccl.h, a part of CUDA that has no counterpart"),
+        ("#include <cublas_v2.h>\nvoid f() { cublasCreate(0); }", r":2 uses cublasCreate, a part of CUDA that has no"),
     ],
 )
 def test_a_build_error_is_at_the_users_line(code, message):
