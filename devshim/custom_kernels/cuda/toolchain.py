@@ -23,8 +23,8 @@ _FOR_PROCESSOR = {"x86_64": "-march=native", "aarch64": "-mcpu=native"}
 # nvcc's front end accepts more than these compilers do, and CUDA programs cast pointers freely. Nothing is contracted,
 # so that the lockstep build gives the same bits.
 _COMMON = """
-    -fPIC -fvisibility=hidden -fno-strict-aliasing -fwrapv -fno-math-errno -fno-trapping-math -U_FORTIFY_SOURCE -w
-    -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
+    -fPIC -fno-plt -fvisibility=hidden -fno-strict-aliasing -fwrapv -fno-math-errno -fno-trapping-math
+    -U_FORTIFY_SOURCE -w -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
     -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
 """
 _GCC = "-fpermissive -Wno-narrowing -fmax-errors=5"

@@ -17,7 +17,7 @@ namespace devshim {
 class Block {
  public:
   // The block that this OS thread is running, or null.
-  static inline __thread Block* running = nullptr;
+  static inline DEVSHIM_PER_BLOCK Block* running = nullptr;
 
   // `threads` is what a new fiber runs: it takes threads from the queue until that is empty.
   static Block& prepared(Launch& launch, void (*threads)(const void*)) {
@@ -58,7 +58,7 @@ class Block {
   Votes barrier(bool vote) {
     votes_.yes += vote, ++votes_.all;
     queue.has_progressed = true;
-    wait(&Warp::at_barrier, thread_rank());
+    wait(&Warp::at_barrier, own_rank());
     return last_votes_;
   }
 
@@ -68,7 +68,7 @@ class Block {
     unsigned lanes;
   };
   const Exchanged& exchange(unsigned mask, uint64_t value) {
-    const unsigned rank = thread_rank();
+    const unsigned rank = own_rank();
     Warp& warp = warps_[rank / 32];
     warp.keys[rank % 32] = mask, warp.values[rank % 32] = value;
     wait(&Warp::exchanging, rank);
@@ -76,14 +76,14 @@ class Block {
   }
 
   unsigned active_lanes(int line) {
-    const unsigned rank = thread_rank();
+    const unsigned rank = own_rank();
     warps_[rank / 32].keys[rank % 32] = line;
     wait(&Warp::asking, rank);
     return exchanged_.lanes;
   }
 
   void spin() {
-    const unsigned rank = thread_rank();
+    const unsigned rank = own_rank();
     Thread& thread = threads_[rank];
     if (std::exchange(thread.spun_in, serial_) != serial_) thread.spins = 0;
     if (++thread.spins % kSpinsPerTurn) return;
@@ -101,7 +101,7 @@ class Block {
 
   // Waits until every thread that is further behind in the program has caught up.
   void step(const Position& position) {
-    const unsigned rank = thread_rank();
+    const unsigned rank = own_rank();
     steps.add(position, rank);
     wait(&Warp::stepping, rank);
   }
@@ -132,13 +132,14 @@ class Block {
     launch_ = &launch, run_threads_ = threads;
     gridDim = launch.config.grid;
     if (blockDim.x == shape.x && blockDim.y == shape.y && blockDim.z == shape.z && order_ == order && size_) return;
-    blockDim = shape, order_ = order, size_ = launch.threads();
+    blockDim = shape_ = shape, order_ = order, size_ = launch.threads();
     for (unsigned rank = 0; rank < size_; ++rank) {
       indices_[rank] = {rank % shape.x, rank / shape.x % shape.y, rank / shape.x / shape.y};
       turns_[turn_of(rank)] = indices_[rank];
     }
   }
 
+  unsigned own_rank() const { return thread_index_->x + shape_.x * (thread_index_->y + shape_.y * thread_index_->z); }
   // It is its own inverse.
   unsigned turn_of(unsigned rank) const { return order_ == kRising ? rank : size_ - 1 - rank; }
   unsigned warp_count() const { return (size_ + 31) / 32; }
@@ -190,17 +191,21 @@ class Block {
   __attribute__((always_inline)) void wait(unsigned Warp::*reason, unsigned rank) {
     warps_[rank / 32].*reason |= 1u << rank % 32;
     ++waiting_;
-    switch_context(&threads_[rank].context, &scheduler_);
+    switch_context(&threads_[rank].context, resuming_ ? next_to_resume() : &scheduler_);
   }
 
+  // A lane that waits again hands over to the next itself, which halves the switches.
   __attribute__((always_inline)) void resume(unsigned warp, unsigned lanes) {
-    while (lanes && !is_abandoned_) {
-      const unsigned lane = order_ == kRising ? __builtin_ctz(lanes) : 31 - __builtin_clz(lanes);
-      lanes &= ~(1u << lane);
-      --waiting_;
-      threadIdx = indices_[32 * warp + lane];
-      switch_context(&scheduler_, &threads_[32 * warp + lane].context);
-    }
+    resuming_warp_ = warp, resuming_ = lanes;
+    while (resuming_ && !is_abandoned_) switch_context(&scheduler_, next_to_resume());
+  }
+
+  __attribute__((always_inline)) Context* next_to_resume() {
+    const unsigned lane = order_ == kRising ? __builtin_ctz(resuming_) : 31 - __builtin_clz(resuming_);
+    resuming_ &= ~(1u << lane);
+    --waiting_;
+    *thread_index_ = indices_[32 * resuming_warp_ + lane];
+    return &threads_[32 * resuming_warp_ + lane].context;
   }
 
   __attribute__((always_inline)) void resume_all(unsigned Warp::*reason) {
@@ -290,7 +295,7 @@ class Block {
   void reset() {
     std::fill_n(warps_, warp_count(), Warp{});
     stacks_.give_back_all();
-    votes_ = {}, waiting_ = spinning_ = 0, is_abandoned_ = false;
+    votes_ = {}, waiting_ = spinning_ = resuming_ = 0, is_abandoned_ = false;
 #ifdef DEVSHIM_LOCKSTEP
     steps = {};
 #endif
@@ -299,7 +304,11 @@ class Block {
   Launch* launch_;
   void (*run_threads_)(const void*);
   Order order_;
+  dim3 shape_;
   unsigned size_, waiting_, spinning_;
+  unsigned resuming_warp_, resuming_;
+  // Finding a thread-local variable's address takes a call.
+  uint3* const thread_index_ = &threadIdx;
   bool is_abandoned_, is_stuck_;
   uint64_t serial_, barriers_;
   Votes votes_, last_votes_;

@@ -4,13 +4,13 @@
 #include "block.h"
 #include "traps.h"
 
-__thread uint3 threadIdx, blockIdx;
-__thread dim3 blockDim, gridDim;
-__attribute__((aligned(128))) __thread char devshim_dynamic_shared[devshim::kDynamicSharedBytes];
+DEVSHIM_PER_BLOCK uint3 threadIdx, blockIdx;
+DEVSHIM_PER_BLOCK dim3 blockDim, gridDim;
+__attribute__((aligned(128))) DEVSHIM_PER_BLOCK char devshim_dynamic_shared[devshim::kDynamicSharedBytes];
 
 namespace devshim {
 
-__thread Queue queue;
+DEVSHIM_PER_BLOCK Queue queue;
 
 Votes barrier(bool vote) {
   const InRuntime scope;

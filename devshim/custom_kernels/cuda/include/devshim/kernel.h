@@ -19,10 +19,12 @@ struct dim3 {
 
 #pragma GCC visibility push(hidden)
 
-// A block runs on one OS thread from start to end, so whatever belongs to it is thread-local.
-extern __thread uint3 threadIdx, blockIdx;
-extern __thread dim3 blockDim, gridDim;
-extern "C" __thread char devshim_dynamic_shared[];
+// A block runs on one OS thread from start to end, so whatever belongs to it is thread-local. With this model, one call
+// finds all such variables.
+#define DEVSHIM_PER_BLOCK __thread __attribute__((tls_model("local-dynamic")))
+extern DEVSHIM_PER_BLOCK uint3 threadIdx, blockIdx;
+extern DEVSHIM_PER_BLOCK dim3 blockDim, gridDim;
+extern "C" DEVSHIM_PER_BLOCK char devshim_dynamic_shared[];
 
 namespace devshim {
 
@@ -74,7 +76,7 @@ struct Queue {
   // Set when memory changes. Threads that spin while nothing does are deadlocked.
   bool has_progressed;
 };
-extern __thread Queue queue;
+extern DEVSHIM_PER_BLOCK Queue queue;
 
 // These do the work now, or record it while a CUDA graph is captured.
 void enqueue(const Kernel& kernel, const void* closure, size_t closure_size);
