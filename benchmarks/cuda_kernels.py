@@ -148,7 +148,7 @@ def main():
         print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ratios[-1]:.2f} | {first * 1e3:.0f} |", flush=True)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, highest {max(ratios):.2f}")
     if not options.no_build:
-        module = load_inline("small", "void twice(torch::Tensor x);", SMALL_EXTENSION, ["twice"])
+        module = load_inline("small", "void twice(torch::Tensor x);", SMALL_EXTENSION, functions=["twice"])
         took = seconds(module.twice, [torch.ones(4, device="cuda")], lambda: sum(os.times()[:4]))
         print(f"A small extension builds in {took:.0f} s of CPU time")
 

@@ -26,7 +26,7 @@ _DEVICE_AWARE_IF_INSTALLED = frozenset({"kernels"})
 # Imported with torch, large, and free of CUDA code: reading their sources would only slow start-up.
 _WITHOUT_CUDA = frozenset({"numpy", "sympy", "mpmath", "networkx", "scipy", "pandas", "IPython", "_pytest"})
 # These compile and run the user's script themselves. Rewriting their `exec` reaches it.
-_SCRIPT_RUNNERS = frozenset({"cProfile", "profile", "pdb", "bdb", "trace", "doctest", "coverage.execfile"})
+_SCRIPT_RUNNERS = frozenset("cProfile profile pdb bdb trace doctest coverage.execfile setuptools.build_meta".split())
 
 _STANDARD_LIBRARY = os.path.normcase(os.path.dirname(os.__file__)) + os.sep
 _INSTALLED = re.compile(r".*[\\/](?:site|dist)-packages[\\/](.*)")

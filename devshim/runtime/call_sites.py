@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
-from devshim.core.logging import program_frames
+from devshim.core.logging import is_installed, program_frames
 from devshim.core.state import state
 
 if TYPE_CHECKING:
@@ -143,8 +143,11 @@ def has_fallback(importing: bool, weigh_guards: bool = False) -> bool:
     from devshim.rewrite.handlers import CATCH_ALLS, IMPORT_ERRORS, is_guarded
 
     catch_alls = CATCH_ALLS if importing else CATCH_ALLS | {"RuntimeError"}
-    in_helper = not importing
+    in_helper, packages = not importing, set()
     for depth, frame in enumerate(program_frames()):
+        # A library that calls the program, as a test runner does, knows nothing of its builds.
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+        in_helper = in_helper and (len(packages) == 1 or not is_installed(frame))
         tree, statement = _current_statement(frame)
         if tree is not None and statement is not None:
             # A catch-all around a whole main() is no fallback. One around the import or the build is,

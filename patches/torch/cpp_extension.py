@@ -15,6 +15,7 @@ from devshim.core.plugins import Patch
 from devshim.core.rules import BLOCKS, CHANGES, Rule
 from devshim.core.state import state
 from devshim.custom_kernels.cuda import toolchain
+from devshim.custom_kernels.cuda.setup_script import SetupScript
 from devshim.errors import NeedsCudaError
 
 from .._common.calls import Arguments, wrap_call
@@ -51,14 +52,30 @@ def _adapt(cpp_extension: ModuleType, patcher: Patcher) -> None:
         if (reason := state.interface.adapt_extensions(cpp_extension, patcher)) is None:
             return
         _do_without_compiler(cpp_extension, patcher, reason)
-    elif toolchain.serves(state.backend):
-        from . import cuda_extensions
+    else:
+        if toolchain.serves(state.backend):
+            from . import cuda_extensions
 
-        cuda_extensions.install(cpp_extension, patcher)
-    elif state.backend.shares_host_memory:
-        reason = toolchain.why_unusable()
+            cuda_extensions.install(cpp_extension, patcher)
+        elif state.backend.shares_host_memory:
+            reason = toolchain.why_unusable()
+        _prepare_setup_script(cpp_extension, patcher)
     for name in ("load", "load_inline"):
         wrap_call(patcher, cpp_extension, name, functools.partial(_load, reason))
+
+
+def _prepare_setup_script(cpp_extension: ModuleType, patcher: Patcher) -> None:
+    from ..nvidia import nvcc
+
+    if not nvcc.is_building():
+        return
+    if toolchain.serves(state.backend) and (script := SetupScript(os.getcwd())).has_only_cuda_code():
+        patcher.set(cpp_extension, "CUDA_HOME", nvcc.stand_in_home())
+        os.environ.update(script.switches())
+    else:
+        # Seeing no GPU, it builds its own code for the CPU, which is faster than its CUDA code is here.
+        patcher.set(cpp_extension, "CUDA_HOME", None)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def _do_without_compiler(cpp_extension: ModuleType, patcher: Patcher, reason: str) -> None:

@@ -16,9 +16,6 @@ import torch
 from devshim.core.patcher import Patcher
 from devshim.custom_kernels.cuda.build import Build, BuildError
 from devshim.custom_kernels.cuda.module import LazyExtension
-from devshim.custom_kernels.cuda.setup_script import SetupScript
-
-from ..nvidia import nvcc
 
 _IS_CUDA_EXTENSION = "_devshim_is_cuda"
 
@@ -26,15 +23,6 @@ _IS_CUDA_EXTENSION = "_devshim_is_cuda"
 def install(cpp_extension: ModuleType, patcher: Patcher) -> None:
     _adapt_load(cpp_extension, patcher)
     _adapt_setup(cpp_extension, patcher)
-    if not nvcc.is_building():
-        return
-    if (script := SetupScript(os.getcwd())).has_only_cuda_code():
-        patcher.set(cpp_extension, "CUDA_HOME", nvcc.stand_in_home())
-        os.environ.update(script.switches())
-    else:
-        # Seeing no GPU, it builds its own code for the CPU, which is faster than its CUDA code is here.
-        patcher.set(cpp_extension, "CUDA_HOME", None)
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def _adapt_load(cpp_extension: ModuleType, patcher: Patcher) -> None:

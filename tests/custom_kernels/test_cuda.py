@@ -150,3 +150,13 @@ THRUST = """
     }
     PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("sort", &sort); }
 """
+
+
+def test_a_setup_script_with_code_for_the_cpu_sees_no_gpu(project):
+    setup = """
+        import torch
+        from torch.utils.cpp_extension import CUDA_HOME, CppExtension, CUDAExtension
+        print((CUDAExtension if torch.cuda.is_available() or CUDA_HOME else CppExtension).__name__)
+    """
+    project.write("setup.py", setup)
+    assert project.run("setup.py").stdout == "CppExtension\n"

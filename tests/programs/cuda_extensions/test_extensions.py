@@ -77,7 +77,8 @@ def test_load_inline():
           return x;
         }
     """
-    module = load_inline("inline", "torch::Tensor steps(int n);", source, ["steps"], extra_cuda_cflags=["-DSTEP=3"])
+    declaration = "torch::Tensor steps(int n);"
+    module = load_inline("inline", declaration, source, functions=["steps"], extra_cuda_cflags=["-DSTEP=3"])
     steps = module.steps(4)
     assert steps.tolist() == [0, 3, 6, 9] and steps.is_cuda
     assert torch.compile(lambda x: module.steps(4) + x, backend="eager")(steps).tolist() == [0, 6, 12, 18]
