@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from devshim.core.logging import located
 from devshim.core.patcher import Patcher
@@ -128,7 +129,7 @@ _OWN: dict[str, Any] = {
     "memoize": lambda for_each_device=False: functools.cache,
     "ndarray": ndarray,
     "asarray": asarray,
-    "from_dlpack": lambda value: _of_tensor(torch.from_dlpack(value)),
+    "from_dlpack": lambda value: _of_tensor(from_dlpack(value)),
     "asnumpy": lambda value, *args, **kwargs: np.array(value),
     "get_cuda_path": lambda: os.fspath(toolchain.HOME / "no-toolkit"),
     "deviceSynchronize": lambda: None,

@@ -174,7 +174,7 @@ def test_on_nvidia_it_is_plain_pip(env, machine):
     assert env.installed() == {"torch": "2.1.0", "flash-attn": "2"}
 
 
-def test_a_build_gets_the_installed_torch_and_skips_what_is_cuda(env, project):
+def test_a_build_gets_the_installed_torch_and_skips_cuda_with_no_compiler(env, project):
     env.has_torch("2.8.0")
     env.offer("torch", "2.1")
     env.offer_setuptools()
@@ -183,7 +183,7 @@ def test_a_build_gets_the_installed_torch_and_skips_what_is_cuda(env, project):
     with tarfile.open(env.wheels / "raster-1.tar.gz", "w:gz") as archive:
         archive.add(project.folder / "raster-1", "raster-1")
     project.write("submodules/simple-knn/setup.py", "raise SystemExit('it was built')")
-    result = env.install("raster", "./submodules/simple-knn")
+    result = env.install("raster", "./submodules/simple-knn", env={"CXX": "absent++"})
     assert env.installed() == {"torch": "2.8.0", "raster": "1"}
     assert (env.site / "built_with.py").read_text() == "facts = ('2.8.0', None)"
     assert "the extension raster_cuda is left out: it is CUDA C++, which cannot be built for the CPU" in result.stderr

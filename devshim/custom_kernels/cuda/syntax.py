@@ -45,7 +45,8 @@ class Source:
     def partner(self, position: int) -> int:
         """The bracket that pairs with this one, or -1. Within other brackets, < and > are operators."""
         bracket = self.code[position]
-        step, waiting = (1 if bracket in "([{<" else -1), []
+        step = 1 if bracket in "([{<" else -1
+        waiting: list[str] = []
         while 0 <= position < len(self.code):
             character = self.code[position]
             if waiting and character == waiting[-1]:

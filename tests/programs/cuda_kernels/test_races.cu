@@ -44,7 +44,9 @@ KERNEL broadcast(int* out, int rounds) {
   out[threadIdx.x] = last;
 }
 
-KERNEL rotate_in_global_memory(float* x) { x[blockIdx.x * 32 + threadIdx.x] = x[blockIdx.x * 32 + (threadIdx.x + 1) % 32]; }
+KERNEL rotate_in_global_memory(float* x) {
+  x[blockIdx.x * 32 + threadIdx.x] = x[blockIdx.x * 32 + (threadIdx.x + 1) % 32];
+}
 
 KERNEL rotate_through_memcpy(float4* x) {
   __shared__ float4 staged[32];

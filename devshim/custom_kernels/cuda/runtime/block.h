@@ -188,7 +188,7 @@ class Block {
     __builtin_unreachable();
   }
 
-  __attribute__((always_inline)) void wait(unsigned Warp::*reason, unsigned rank) {
+  __attribute__((always_inline)) void wait(unsigned Warp::* reason, unsigned rank) {
     warps_[rank / 32].*reason |= 1u << rank % 32;
     ++waiting_;
     switch_context(&threads_[rank].context, resuming_ ? next_to_resume() : &scheduler_);
@@ -208,7 +208,7 @@ class Block {
     return &threads_[32 * resuming_warp_ + lane].context;
   }
 
-  __attribute__((always_inline)) void resume_all(unsigned Warp::*reason) {
+  __attribute__((always_inline)) void resume_all(unsigned Warp::* reason) {
     for (unsigned turn = 0; turn < warp_count(); ++turn) {
       const unsigned at = warp_in_turn(turn);
       resume(at, std::exchange(warps_[at].*reason, 0));
@@ -323,13 +323,15 @@ class Block {
   Thread threads_[kMaxThreads];
 };
 
-// Shares the launch's blocks among torch's threads. They are handed out in order, so a block may wait for an earlier one.
+// Shares the launch's blocks among torch's threads. They are handed out in order, so a block may wait for an earlier
+// one.
 inline void run_blocks(Launch& launch, void (*threads)(const void*)) {
   struct Job {
     Launch& launch;
     void (*threads)(const void*);
     unsigned workers;
-  } job{launch, threads, launch.races.are_between_blocks ? 1 : unsigned(std::min<uint64_t>(launch.team.size, launch.blocks()))};
+  } job{launch, threads,
+        launch.races.are_between_blocks ? 1 : unsigned(std::min<uint64_t>(launch.team.size, launch.blocks()))};
 
   const auto work = [](void* data) {
     const Job& job = *static_cast<Job*>(data);
@@ -339,7 +341,8 @@ inline void run_blocks(Launch& launch, void (*threads)(const void*)) {
     queue.is_concurrent = job.workers > 1;
     ++launch.busy_workers;
     for (uint64_t first; (first = launch.next_block.fetch_add(batch)) < blocks;) {
-      for (uint64_t index = first; index < std::min(first + batch, blocks) && !launch.has_failed; ++index) block.run(index);
+      for (uint64_t index = first; index < std::min(first + batch, blocks) && !launch.has_failed; ++index)
+        block.run(index);
     }
     --launch.busy_workers;
   };

@@ -53,7 +53,8 @@ void fail(const char* what, Line line) {
 
 void unsupported(const char* feature, Line line) {
   char what[200];
-  snprintf(what, sizeof(what), "uses %s, which cannot run on the CPU; choose the program's plain PyTorch path if it has one", feature);
+  snprintf(what, sizeof(what),
+           "uses %s, which cannot run on the CPU; choose the program's plain PyTorch path if it has one", feature);
   fail(what, line);
 }
 

@@ -50,7 +50,9 @@ const LockstepBuild& lockstep_build() {
 void copy_variables(const std::vector<Variable>& from, const std::vector<Variable>& to) {
   for (const Variable& target : to) {
     // Names may repeat in namespaces of one file, where the order is the same in both builds.
-    const auto is_namesake = [&](const Variable& each) { return !strcmp(each.name, target.name) && !strcmp(each.unit, target.unit); };
+    const auto is_namesake = [&](const Variable& each) {
+      return !strcmp(each.name, target.name) && !strcmp(each.unit, target.unit);
+    };
     auto earlier = std::count_if(to.data(), &target, is_namesake);
     for (const Variable& source : from) {
       if (is_namesake(source) && !earlier--) memcpy(target.address, source.address, target.size);
@@ -96,8 +98,9 @@ void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
   traps::install();
   look_for_races(launch);
   if (!launch.has_failed && launch.races.need_lockstep()) {
-    launch.warn(kernel.line, "has threads that share memory with no barrier between them, and count on a GPU moving "
-                             "them together; it runs in lockstep here, which is slow");
+    launch.warn(kernel.line,
+                "has threads that share memory with no barrier between them, and count on a GPU moving "
+                "them together; it runs in lockstep here, which is slow");
     with_variables([&] { lockstep_build().run(launch); });
   } else if (!launch.has_failed) {
     run_blocks(launch, kernel.run);
@@ -130,7 +133,8 @@ Configure::Configure(dim3 grid, dim3 block, size_t shared_bytes, Line line)
 Configure::~Configure() noexcept(false) {
   innermost_configure = outer_;
   if (is_taken_ || std::uncaught_exceptions()) return;
-  throw std::runtime_error(place(line_) + "devshim did not find the definition of the CUDA kernel that is launched "
+  throw std::runtime_error(place(line_) +
+                           "devshim did not find the definition of the CUDA kernel that is launched "
                            "here; it needs `__global__` and the body's braces in one file or one macro");
 }
 
@@ -165,7 +169,8 @@ void add_unpacker(const void* kernel, Unpacker unpacker) {
 Unpacker unpacker_of(const void* kernel, Line line) {
   const std::lock_guard<std::mutex> lock(tables_mutex);
   if (const auto found = unpackers().find(kernel); found != unpackers().end()) return found->second;
-  throw std::runtime_error(place(line) + "cudaLaunchKernel got a kernel whose parameters devshim does not know; "
+  throw std::runtime_error(place(line) +
+                           "cudaLaunchKernel got a kernel whose parameters devshim does not know; "
                            "it needs the cast to void* to be made on the kernel's own name");
 }
 

@@ -5,42 +5,44 @@
   static_cast<const devshim::Frame*>(__builtin_frame_address(0))->caller, uintptr_t(__builtin_return_address(0))
 #define DEVSHIM_REPORT(address, size, kind) devshim::on_access(DEVSHIM_CALLER, address, size, devshim::kind)
 
-#define DEVSHIM_ACCESSES_OF(prefix, size)                                                              \
-  void __tsan_##prefix##read##size(void* at) { DEVSHIM_REPORT(at, size, kLoad); }                      \
-  void __tsan_##prefix##write##size(void* at) { DEVSHIM_REPORT(at, size, kStore); }                    \
-  void __tsan_##prefix##volatile_read##size(void* at) { DEVSHIM_REPORT(at, size, kVolatileLoad); }     \
+#define DEVSHIM_ACCESSES_OF(prefix, size)                                                          \
+  void __tsan_##prefix##read##size(void* at) { DEVSHIM_REPORT(at, size, kLoad); }                  \
+  void __tsan_##prefix##write##size(void* at) { DEVSHIM_REPORT(at, size, kStore); }                \
+  void __tsan_##prefix##volatile_read##size(void* at) { DEVSHIM_REPORT(at, size, kVolatileLoad); } \
   void __tsan_##prefix##volatile_write##size(void* at) { DEVSHIM_REPORT(at, size, kStore); }
-#define DEVSHIM_ACCESSES(size) DEVSHIM_ACCESSES_OF(, size) DEVSHIM_ACCESSES_OF(unaligned_, size)
+#define DEVSHIM_ACCESSES(size) \
+  DEVSHIM_ACCESSES_OF(, size)  \
+  DEVSHIM_ACCESSES_OF(unaligned_, size)
 
-#define DEVSHIM_UPDATE(bits, name, builtin)                                                            \
+#define DEVSHIM_UPDATE(bits, name, builtin)                                                             \
   uint##bits##_t __tsan_atomic##bits##_##name(volatile uint##bits##_t* at, uint##bits##_t value, int) { \
-    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                        \
-    return builtin(at, value, __ATOMIC_SEQ_CST);                                                       \
+    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                         \
+    return builtin(at, value, __ATOMIC_SEQ_CST);                                                        \
   }
-#define DEVSHIM_COMPARE_EXCHANGE(bits, strength)                                                                   \
-  int __tsan_atomic##bits##_compare_exchange_##strength(volatile uint##bits##_t* at, uint##bits##_t* expected,     \
-                                                        uint##bits##_t value, int, int) {                          \
-    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                                    \
-    return __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);            \
+#define DEVSHIM_COMPARE_EXCHANGE(bits, strength)                                                               \
+  int __tsan_atomic##bits##_compare_exchange_##strength(volatile uint##bits##_t* at, uint##bits##_t* expected, \
+                                                        uint##bits##_t value, int, int) {                      \
+    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                                \
+    return __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);        \
   }
-#define DEVSHIM_ATOMICS(bits)                                                                                      \
-  uint##bits##_t __tsan_atomic##bits##_load(const volatile uint##bits##_t* at, int) {                              \
-    DEVSHIM_REPORT(at, bits / 8, kAtomicLoad);                                                                     \
-    return __atomic_load_n(at, __ATOMIC_SEQ_CST);                                                                  \
-  }                                                                                                                \
-  uint##bits##_t __tsan_atomic##bits##_compare_exchange_val(volatile uint##bits##_t* at, uint##bits##_t expected,  \
-                                                            uint##bits##_t value, int, int) {                      \
-    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                                    \
-    return __sync_val_compare_and_swap(at, expected, value);                                                       \
-  }                                                                                                                \
-  DEVSHIM_COMPARE_EXCHANGE(bits, strong)                                                                           \
-  DEVSHIM_COMPARE_EXCHANGE(bits, weak)                                                                             \
-  DEVSHIM_UPDATE(bits, store, __atomic_exchange_n)                                                                 \
-  DEVSHIM_UPDATE(bits, exchange, __atomic_exchange_n)                                                              \
-  DEVSHIM_UPDATE(bits, fetch_add, __atomic_fetch_add)                                                              \
-  DEVSHIM_UPDATE(bits, fetch_sub, __atomic_fetch_sub)                                                              \
-  DEVSHIM_UPDATE(bits, fetch_and, __atomic_fetch_and)                                                              \
-  DEVSHIM_UPDATE(bits, fetch_or, __atomic_fetch_or)                                                                \
+#define DEVSHIM_ATOMICS(bits)                                                                                     \
+  uint##bits##_t __tsan_atomic##bits##_load(const volatile uint##bits##_t* at, int) {                             \
+    DEVSHIM_REPORT(at, bits / 8, kAtomicLoad);                                                                    \
+    return __atomic_load_n(at, __ATOMIC_SEQ_CST);                                                                 \
+  }                                                                                                               \
+  uint##bits##_t __tsan_atomic##bits##_compare_exchange_val(volatile uint##bits##_t* at, uint##bits##_t expected, \
+                                                            uint##bits##_t value, int, int) {                     \
+    DEVSHIM_REPORT(at, bits / 8, kAtomicStore);                                                                   \
+    return __sync_val_compare_and_swap(at, expected, value);                                                      \
+  }                                                                                                               \
+  DEVSHIM_COMPARE_EXCHANGE(bits, strong)                                                                          \
+  DEVSHIM_COMPARE_EXCHANGE(bits, weak)                                                                            \
+  DEVSHIM_UPDATE(bits, store, __atomic_exchange_n)                                                                \
+  DEVSHIM_UPDATE(bits, exchange, __atomic_exchange_n)                                                             \
+  DEVSHIM_UPDATE(bits, fetch_add, __atomic_fetch_add)                                                             \
+  DEVSHIM_UPDATE(bits, fetch_sub, __atomic_fetch_sub)                                                             \
+  DEVSHIM_UPDATE(bits, fetch_and, __atomic_fetch_and)                                                             \
+  DEVSHIM_UPDATE(bits, fetch_or, __atomic_fetch_or)                                                               \
   DEVSHIM_UPDATE(bits, fetch_xor, __atomic_fetch_xor)
 
 namespace devshim {
@@ -63,8 +65,15 @@ extern "C" {
 
 void __sanitizer_cov_trace_pc() { devshim::on_basic_block(DEVSHIM_CALLER); }
 
-DEVSHIM_ACCESSES(1) DEVSHIM_ACCESSES(2) DEVSHIM_ACCESSES(4) DEVSHIM_ACCESSES(8) DEVSHIM_ACCESSES(16)
-DEVSHIM_ATOMICS(8) DEVSHIM_ATOMICS(16) DEVSHIM_ATOMICS(32) DEVSHIM_ATOMICS(64)
+DEVSHIM_ACCESSES(1)
+DEVSHIM_ACCESSES(2)
+DEVSHIM_ACCESSES(4)
+DEVSHIM_ACCESSES(8)
+DEVSHIM_ACCESSES(16)
+DEVSHIM_ATOMICS(8)
+DEVSHIM_ATOMICS(16)
+DEVSHIM_ATOMICS(32)
+DEVSHIM_ATOMICS(64)
 
 void __tsan_read_range(void* at, size_t size) { DEVSHIM_REPORT(at, size, kLoad); }
 void __tsan_write_range(void* at, size_t size) { DEVSHIM_REPORT(at, size, kStore); }
@@ -105,8 +114,9 @@ void* __tsan_memmove(void*, const void*, size_t) __attribute__((alias("__wrap_me
 void* __tsan_memset(void*, int, size_t) __attribute__((alias("__wrap_memset")));
 
 void __ubsan_handle_float_cast_overflow(const devshim::SourceLocation* where, void*) {
-  devshim::warn_of(where, "converts a float to an integer type that cannot hold it. A GPU saturates, as does a build "
-                          "with CXX=clang++, but GCC's code gives another value");
+  devshim::warn_of(where,
+                   "converts a float to an integer type that cannot hold it. A GPU saturates, as does a build "
+                   "with CXX=clang++, but GCC's code gives another value");
 }
 void __ubsan_handle_shift_out_of_bounds(const devshim::SourceLocation* where, void*, void*) {
   devshim::warn_of(where, "shifts an integer by its width or more. A GPU shifts every bit out, but the CPU does not");

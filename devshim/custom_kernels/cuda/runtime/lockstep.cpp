@@ -215,7 +215,9 @@ bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*
   return true;
 }
 
-Configure::Configure(dim3, dim3, size_t, Line line) { unsupported("a launch from a kernel (dynamic parallelism)", line); }
+Configure::Configure(dim3, dim3, size_t, Line line) {
+  unsupported("a launch from a kernel (dynamic parallelism)", line);
+}
 Configure::~Configure() noexcept(false) {}
 void enqueue(std::function<void()>) {}
 void add_unpacker(const void*, Unpacker) {}
@@ -225,5 +227,5 @@ Unpacker unpacker_of(const void*, Line) { return nullptr; }
 
 #include "instrumentation.h"
 
-extern "C" __attribute__((visibility("default"))) const devshim::LockstepBuild devshim_lockstep_build = {
-    devshim::run_trial, devshim::run, devshim::variables};
+extern "C" __attribute__((visibility("default")))
+const devshim::LockstepBuild devshim_lockstep_build = {devshim::run_trial, devshim::run, devshim::variables};

@@ -43,7 +43,9 @@ class Position {
   // An address in one function. The later rounds of a loop count as being at its end, so they follow the first.
   struct Mark {
     uintptr_t address, rounds, loop_start;
-    bool operator<(const Mark& other) const { return std::tie(address, rounds) < std::tie(other.address, other.rounds); }
+    bool operator<(const Mark& other) const {
+      return std::tie(address, rounds) < std::tie(other.address, other.rounds);
+    }
     bool operator==(const Mark& other) const { return address == other.address && rounds == other.rounds; }
   };
   // For each function, outermost first: its loops, and then where it is.

@@ -20,8 +20,10 @@ uint64_t call(const char* function, const char* format, Arguments... arguments) 
   PyObject* const result = host ? PyObject_CallMethod(host, function, format, arguments...) : nullptr;
   const uint64_t value = result && result != Py_None ? PyLong_AsUnsignedLongLong(result) : 0;
   const bool is_interrupted = !result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
-  if (is_interrupted) PyErr_Clear(), PyErr_SetInterrupt();
-  else if (!result) PyErr_WriteUnraisable(host);
+  if (is_interrupted)
+    PyErr_Clear(), PyErr_SetInterrupt();
+  else if (!result)
+    PyErr_WriteUnraisable(host);
   Py_XDECREF(result);
   PyGILState_Release(lock);
   if (is_interrupted) throw std::runtime_error("the launch of a CUDA kernel was interrupted");

@@ -1,4 +1,5 @@
-// A GPU gives some value for an integer division by zero, and an error for a bad address. The CPU would end the process.
+// A GPU gives some value for an integer division by zero, and an error for a bad address. The CPU would end the
+// process.
 #pragma once
 
 #include <signal.h>

@@ -127,14 +127,17 @@ class Trial {
 
   template <class Visitor>
   void visit(const Access& access, Visitor visitor) {
-    const uint64_t rank = thread_rank(), warp = rank / 32, lane = rank % 32, exchanges = Block::running->exchanges(warp);
+    const uint64_t rank = thread_rank(), warp = rank / 32, lane = rank % 32,
+                   exchanges = Block::running->exchanges(warp);
     const Turn turn{warp << 40 | exchanges << 5 | lane, (31 - warp) << 40 | exchanges << 5 | (31 - lane)};
     for (size_t at = 0; at < access.size; at += 4) {
       const bool has_room = access.is_shared || cells_.size() < kMaxCells;
       const auto cell = has_room ? cells_.try_emplace(access.address + at).first : cells_.find(access.address + at);
       if (cell == cells_.end()) continue;
-      if constexpr (std::is_invocable_v<Visitor, Cell&, Turn>) visitor(cell->second, turn);
-      else visitor(cell->second, turn, at, std::min<size_t>(4, access.size - at));
+      if constexpr (std::is_invocable_v<Visitor, Cell&, Turn>)
+        visitor(cell->second, turn);
+      else
+        visitor(cell->second, turn, at, std::min<size_t>(4, access.size - at));
     }
   }
 

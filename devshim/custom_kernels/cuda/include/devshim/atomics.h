@@ -6,7 +6,9 @@
 namespace devshim {
 
 template <size_t Size>
-using Word = std::conditional_t<Size == 1, uint8_t, std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
+using Word =
+    std::conditional_t<Size == 1, uint8_t,
+                       std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
 
 // Replaces the value with `next(value)`, and returns the old one.
 template <class T, class Next>
@@ -21,7 +23,8 @@ T update(T* address, Next next) {
 #endif
   Bits* const word = reinterpret_cast<Bits*>(address);
   Bits old = __atomic_load_n(word, __ATOMIC_RELAXED);
-  while (!__atomic_compare_exchange_n(word, &old, bit_cast<Bits>(T(next(bit_cast<T>(old)))), false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
+  while (!__atomic_compare_exchange_n(word, &old, bit_cast<Bits>(T(next(bit_cast<T>(old)))), false, __ATOMIC_ACQ_REL,
+                                      __ATOMIC_RELAXED)) {
   }
   return bit_cast<T>(old);
 }
@@ -31,20 +34,22 @@ template <class T, class Next>
 T update_or_spin(T* address, Next next) {
   const T old = update(address, next);
   if constexpr (std::is_integral_v<T>) {
-    if (T(next(old)) == old) spin();
-    else queue.has_progressed = true;
+    if (T(next(old)) == old)
+      spin();
+    else
+      queue.has_progressed = true;
   }
   return old;
 }
 
 }  // namespace devshim
 
-#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula)                            \
-  template <class T>                                                           \
-  T name(T* address, devshim::Same<T> value) {                                 \
+#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula)                        \
+  template <class T>                                                       \
+  T name(T* address, devshim::Same<T> value) {                             \
     return devshim::how(address, [value](T old) -> T { return formula; }); \
   }
-#define DEVSHIM_ATOMIC(name, how, formula)                  \
+#define DEVSHIM_ATOMIC(name, how, formula)                    \
   DEVSHIM_ATOMIC_IN_SCOPE(atomic##name, how, formula)         \
   DEVSHIM_ATOMIC_IN_SCOPE(atomic##name##_block, how, formula) \
   DEVSHIM_ATOMIC_IN_SCOPE(atomic##name##_system, how, formula)
@@ -52,7 +57,7 @@ DEVSHIM_ATOMIC(Add, update_or_spin, old + value)
 DEVSHIM_ATOMIC(Sub, update_or_spin, old - value)
 DEVSHIM_ATOMIC(Exch, update_or_spin, value)
 DEVSHIM_ATOMIC(Or, update_or_spin, old | value)
-DEVSHIM_ATOMIC(And, update, old & value)
+DEVSHIM_ATOMIC(And, update, old& value)
 DEVSHIM_ATOMIC(Xor, update, old ^ value)
 DEVSHIM_ATOMIC(Min, update, value < old ? value : old)
 DEVSHIM_ATOMIC(Max, update, value > old ? value : old)
@@ -66,7 +71,8 @@ float2 atomicAdd(float2* address, float2 value) {
 }
 template <class = void>
 float4 atomicAdd(float4* address, float4 value) {
-  return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y), atomicAdd(&address->z, value.z), atomicAdd(&address->w, value.w)};
+  return {atomicAdd(&address->x, value.x), atomicAdd(&address->y, value.y), atomicAdd(&address->z, value.z),
+          atomicAdd(&address->w, value.w)};
 }
 
 template <class T>

@@ -17,13 +17,28 @@ class coalesced_group {
   int any(int vote) const { return __any_sync(lanes_, vote); }
   int all(int vote) const { return __all_sync(lanes_, vote); }
   unsigned ballot(int vote) const { return by_rank(__ballot_sync(lanes_, vote)); }
-  template <class T> unsigned match_any(T value) const { return by_rank(__match_any_sync(lanes_, value)); }
-  template <class T> T shfl(T value, unsigned rank) const { return devshim::from_lane(lanes_, value, lane_of(rank % size())); }
-  template <class T> T shfl_up(T value, int delta) const { return shfl_or_own(value, thread_rank() - delta); }
-  template <class T> T shfl_down(T value, int delta) const { return shfl_or_own(value, thread_rank() + delta); }
+  template <class T>
+  unsigned match_any(T value) const {
+    return by_rank(__match_any_sync(lanes_, value));
+  }
+  template <class T>
+  T shfl(T value, unsigned rank) const {
+    return devshim::from_lane(lanes_, value, lane_of(rank % size()));
+  }
+  template <class T>
+  T shfl_up(T value, int delta) const {
+    return shfl_or_own(value, thread_rank() - delta);
+  }
+  template <class T>
+  T shfl_down(T value, int delta) const {
+    return shfl_or_own(value, thread_rank() + delta);
+  }
 
  private:
-  template <class T> T shfl_or_own(T value, unsigned rank) const { return shfl(value, rank < size() ? rank : thread_rank()); }
+  template <class T>
+  T shfl_or_own(T value, unsigned rank) const {
+    return shfl(value, rank < size() ? rank : thread_rank());
+  }
   unsigned lane_of(unsigned rank) const {
     unsigned rest = lanes_;
     while (rank--) rest &= rest - 1;
@@ -64,7 +79,9 @@ class thread_group {
   coalesced_group lanes_;
 };
 
-inline coalesced_group own_tile(unsigned size) { return coalesced_group(~0u >> (32 - size) << (devshim::lane() & -size)); }
+inline coalesced_group own_tile(unsigned size) {
+  return coalesced_group(~0u >> (32 - size) << (devshim::lane() & -size));
+}
 
 template <unsigned Size, class Parent = void>
 class thread_block_tile : public coalesced_group {
@@ -78,10 +95,22 @@ class thread_block_tile : public coalesced_group {
   static constexpr unsigned num_threads() { return Size; }
   unsigned meta_group_rank() const { return devshim::thread_rank() % parent_size_ / Size; }
   unsigned meta_group_size() const { return (parent_size_ + Size - 1) / Size; }
-  template <class T> T shfl(T value, int rank) const { return __shfl_sync(lanes(), value, rank, Size); }
-  template <class T> T shfl_up(T value, unsigned delta) const { return __shfl_up_sync(lanes(), value, delta, Size); }
-  template <class T> T shfl_down(T value, unsigned delta) const { return __shfl_down_sync(lanes(), value, delta, Size); }
-  template <class T> T shfl_xor(T value, unsigned flipped) const { return __shfl_xor_sync(lanes(), value, flipped, Size); }
+  template <class T>
+  T shfl(T value, int rank) const {
+    return __shfl_sync(lanes(), value, rank, Size);
+  }
+  template <class T>
+  T shfl_up(T value, unsigned delta) const {
+    return __shfl_up_sync(lanes(), value, delta, Size);
+  }
+  template <class T>
+  T shfl_down(T value, unsigned delta) const {
+    return __shfl_down_sync(lanes(), value, delta, Size);
+  }
+  template <class T>
+  T shfl_xor(T value, unsigned flipped) const {
+    return __shfl_xor_sync(lanes(), value, flipped, Size);
+  }
 
  private:
   unsigned parent_size_;
@@ -95,7 +124,9 @@ class grid_group {
   }
   static bool is_valid() { return true; }
   static unsigned long long num_blocks() { return 1ull * gridDim.x * gridDim.y * gridDim.z; }
-  static unsigned long long block_rank() { return blockIdx.x + gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z); }
+  static unsigned long long block_rank() {
+    return blockIdx.x + gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z);
+  }
   static unsigned long long size() { return num_blocks() * thread_block::size(); }
   static unsigned long long num_threads() { return size(); }
   static unsigned long long thread_rank() { return block_rank() * thread_block::size() + devshim::thread_rank(); }
@@ -109,27 +140,36 @@ inline thread_block this_thread_block() { return {}; }
 inline coalesced_group coalesced_threads(int line = __builtin_LINE()) { return coalesced_group(__activemask(line)); }
 
 template <unsigned Size, class Parent>
-thread_block_tile<Size, Parent> tiled_partition(const Parent& parent) { return thread_block_tile<Size, Parent>(parent.size()); }
+thread_block_tile<Size, Parent> tiled_partition(const Parent& parent) {
+  return thread_block_tile<Size, Parent>(parent.size());
+}
 inline thread_group tiled_partition(const thread_group&, unsigned size, devshim::Line line = {}) {
   if (size > 32) devshim::unsupported("a tile of more than one warp", line);
   return own_tile(size);
 }
 template <class Label>
-coalesced_group labeled_partition(const coalesced_group& group, Label label) { return coalesced_group(__match_any_sync(group.lanes(), label)); }
-inline coalesced_group binary_partition(const coalesced_group& group, bool side) { return labeled_partition(group, side); }
+coalesced_group labeled_partition(const coalesced_group& group, Label label) {
+  return coalesced_group(__match_any_sync(group.lanes(), label));
+}
+inline coalesced_group binary_partition(const coalesced_group& group, bool side) {
+  return labeled_partition(group, side);
+}
 
-template <class Group> void sync(const Group& group) { group.sync(); }
+template <class Group>
+void sync(const Group& group) {
+  group.sync();
+}
 inline void sync(const grid_group& grid, devshim::Line line = {}) { grid.sync(line); }
 
-#define DEVSHIM_GROUP_OPERATOR(name, formula)                     \
-  template <class T>                                              \
-  struct name {                                                   \
+#define DEVSHIM_GROUP_OPERATOR(name, formula)                      \
+  template <class T>                                               \
+  struct name {                                                    \
     T operator()(const T& a, const T& b) const { return formula; } \
   };
 DEVSHIM_GROUP_OPERATOR(plus, a + b)
 DEVSHIM_GROUP_OPERATOR(less, b < a ? b : a)
 DEVSHIM_GROUP_OPERATOR(greater, a < b ? b : a)
-DEVSHIM_GROUP_OPERATOR(bit_and, a & b)
+DEVSHIM_GROUP_OPERATOR(bit_and, a& b)
 DEVSHIM_GROUP_OPERATOR(bit_or, a | b)
 DEVSHIM_GROUP_OPERATOR(bit_xor, a ^ b)
 

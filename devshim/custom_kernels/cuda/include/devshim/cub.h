@@ -22,19 +22,34 @@ struct KeyValuePair {
 };
 
 struct Sum {
-  template <class A, class B> auto operator()(const A& a, const B& b) const { return a + b; }
+  template <class A, class B>
+  auto operator()(const A& a, const B& b) const {
+    return a + b;
+  }
 };
 struct Max {
-  template <class T> T operator()(const T& a, const T& b) const { return CUB_MAX(a, b); }
+  template <class T>
+  T operator()(const T& a, const T& b) const {
+    return CUB_MAX(a, b);
+  }
 };
 struct Min {
-  template <class T> T operator()(const T& a, const T& b) const { return CUB_MIN(a, b); }
+  template <class T>
+  T operator()(const T& a, const T& b) const {
+    return CUB_MIN(a, b);
+  }
 };
 struct ArgMax {
-  template <class T> T operator()(const T& a, const T& b) const { return b.value > a.value || (b.value == a.value && b.key < a.key) ? b : a; }
+  template <class T>
+  T operator()(const T& a, const T& b) const {
+    return b.value > a.value || (b.value == a.value && b.key < a.key) ? b : a;
+  }
 };
 struct ArgMin {
-  template <class T> T operator()(const T& a, const T& b) const { return b.value < a.value || (b.value == a.value && b.key < a.key) ? b : a; }
+  template <class T>
+  T operator()(const T& a, const T& b) const {
+    return b.value < a.value || (b.value == a.value && b.key < a.key) ? b : a;
+  }
 };
 
 // Room for a T that is never constructed, as shared memory needs.
@@ -56,9 +71,13 @@ inline void CTA_SYNC() { __syncthreads(); }
 inline void WARP_SYNC(unsigned mask) { __syncwarp(mask); }
 
 template <int Width>
-unsigned WarpMask(unsigned warp) { return ~0u >> (32 - Width) << (Width < 32 && !(Width & (Width - 1)) ? warp * Width : 0); }
+unsigned WarpMask(unsigned warp) {
+  return ~0u >> (32 - Width) << (Width < 32 && !(Width & (Width - 1)) ? warp * Width : 0);
+}
 template <int Width, class T>
-T ShuffleIndex(T value, int source, unsigned mask) { return __shfl_sync(mask, value, source, Width); }
+T ShuffleIndex(T value, int source, unsigned mask) {
+  return __shfl_sync(mask, value, source, Width);
+}
 template <int Width, class T>
 T ShuffleDown(T value, int delta, int last, unsigned mask) {
   return devshim::from_lane(mask, value, LaneId() + (int(LaneId() % Width) + delta > last ? 0 : delta));

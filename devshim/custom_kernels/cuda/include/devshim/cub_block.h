@@ -3,8 +3,22 @@
 
 namespace cub {
 
-enum BlockLoadAlgorithm { BLOCK_LOAD_DIRECT, BLOCK_LOAD_STRIPED, BLOCK_LOAD_VECTORIZE, BLOCK_LOAD_TRANSPOSE, BLOCK_LOAD_WARP_TRANSPOSE, BLOCK_LOAD_WARP_TRANSPOSE_TIMESLICED };
-enum BlockStoreAlgorithm { BLOCK_STORE_DIRECT, BLOCK_STORE_STRIPED, BLOCK_STORE_VECTORIZE, BLOCK_STORE_TRANSPOSE, BLOCK_STORE_WARP_TRANSPOSE, BLOCK_STORE_WARP_TRANSPOSE_TIMESLICED };
+enum BlockLoadAlgorithm {
+  BLOCK_LOAD_DIRECT,
+  BLOCK_LOAD_STRIPED,
+  BLOCK_LOAD_VECTORIZE,
+  BLOCK_LOAD_TRANSPOSE,
+  BLOCK_LOAD_WARP_TRANSPOSE,
+  BLOCK_LOAD_WARP_TRANSPOSE_TIMESLICED
+};
+enum BlockStoreAlgorithm {
+  BLOCK_STORE_DIRECT,
+  BLOCK_STORE_STRIPED,
+  BLOCK_STORE_VECTORIZE,
+  BLOCK_STORE_TRANSPOSE,
+  BLOCK_STORE_WARP_TRANSPOSE,
+  BLOCK_STORE_WARP_TRANSPOSE_TIMESLICED
+};
 enum BlockScanAlgorithm { BLOCK_SCAN_RAKING, BLOCK_SCAN_RAKING_MEMOIZE, BLOCK_SCAN_WARP_SCANS };
 enum BlockReduceAlgorithm { BLOCK_REDUCE_RAKING_COMMUTATIVE_ONLY, BLOCK_REDUCE_RAKING, BLOCK_REDUCE_WARP_REDUCTIONS };
 
@@ -63,13 +77,21 @@ template <class T, int X, int Items, bool = false, int Y = 1, int Z = 1, int = 0
 struct BlockExchange : Collective<T, X * Y * Z * Items> {
   using Collective<T, X * Y * Z * Items>::Collective;
 
-  template <class U> void BlockedToStriped(const T (&input)[Items], U (&output)[Items]) { exchange(input, output, true); }
-  template <class U> void StripedToBlocked(const T (&input)[Items], U (&output)[Items]) { exchange(input, output, false); }
+  template <class U>
+  void BlockedToStriped(const T (&input)[Items], U (&output)[Items]) {
+    exchange(input, output, true);
+  }
+  template <class U>
+  void StripedToBlocked(const T (&input)[Items], U (&output)[Items]) {
+    exchange(input, output, false);
+  }
   void BlockedToStriped(T (&items)[Items]) { BlockedToStriped(items, items); }
   void StripedToBlocked(T (&items)[Items]) { StripedToBlocked(items, items); }
 
  private:
-  int position(int item, bool is_blocked) const { return is_blocked ? this->rank * Items + item : item * X * Y * Z + this->rank; }
+  int position(int item, bool is_blocked) const {
+    return is_blocked ? this->rank * Items + item : item * X * Y * Z + this->rank;
+  }
   template <class U>
   void exchange(const T (&input)[Items], U (&output)[Items], bool from_blocked) {
     for (int item = 0; item < Items; ++item) this->slots[position(item, from_blocked)] = input[item];
@@ -107,36 +129,57 @@ struct BlockReduce : Collective<T, X * Y * Z> {
     return Reduce(total, op);
   }
   T Sum(T value, int valid = X * Y * Z) { return Reduce(value, cub::Sum(), valid); }
-  template <int Items> T Sum(T (&items)[Items]) { return Reduce(items, cub::Sum()); }
+  template <int Items>
+  T Sum(T (&items)[Items]) {
+    return Reduce(items, cub::Sum());
+  }
 };
 
 // `Extra` is nothing, a T that gets the total, or a callback that turns the total into a value to start from.
 template <class T, int X, BlockScanAlgorithm = BLOCK_SCAN_RAKING, int Y = 1, int Z = 1, int = 0>
 class BlockScan : public Collective<T, X * Y * Z + 1> {
   static constexpr int kThreads = X * Y * Z;
-  template <class Op> using IfOperator = std::enable_if_t<std::is_invocable_v<Op, T, T>>;
-  template <class... Extra> static constexpr bool kHasCallback = (std::is_invocable_v<Extra&, T> || ...);
+  template <class Op>
+  using IfOperator = std::enable_if_t<std::is_invocable_v<Op, T, T>>;
+  template <class... Extra>
+  static constexpr bool kHasCallback = (std::is_invocable_v<Extra&, T> || ...);
 
  public:
   using Collective<T, kThreads + 1>::Collective;
 
   template <int Items, class Op, class... Extra>
-  void InclusiveScan(T (&input)[Items], T (&output)[Items], Op op, Extra&... extra) { scan<true>(input, output, Items, nullptr, op, extra...); }
+  void InclusiveScan(T (&input)[Items], T (&output)[Items], Op op, Extra&... extra) {
+    scan<true>(input, output, Items, nullptr, op, extra...);
+  }
   template <class Op, class... Extra>
-  void InclusiveScan(T input, T& output, Op op, Extra&... extra) { scan<true>(&input, &output, 1, nullptr, op, extra...); }
+  void InclusiveScan(T input, T& output, Op op, Extra&... extra) {
+    scan<true>(&input, &output, 1, nullptr, op, extra...);
+  }
   template <int Items, class Op, class... Extra, class = IfOperator<Op>>
-  void ExclusiveScan(T (&input)[Items], T (&output)[Items], T first, Op op, Extra&... extra) { scan<false>(input, output, Items, &first, op, extra...); }
+  void ExclusiveScan(T (&input)[Items], T (&output)[Items], T first, Op op, Extra&... extra) {
+    scan<false>(input, output, Items, &first, op, extra...);
+  }
   template <class Op, class... Extra, class = IfOperator<Op>>
-  void ExclusiveScan(T input, T& output, T first, Op op, Extra&... extra) { scan<false>(&input, &output, 1, &first, op, extra...); }
+  void ExclusiveScan(T input, T& output, T first, Op op, Extra&... extra) {
+    scan<false>(&input, &output, 1, &first, op, extra...);
+  }
   template <int Items, class Op, class... Extra, class = IfOperator<Op>>
-  void ExclusiveScan(T (&input)[Items], T (&output)[Items], Op op, Extra&... extra) { scan<false>(input, output, Items, nullptr, op, extra...); }
+  void ExclusiveScan(T (&input)[Items], T (&output)[Items], Op op, Extra&... extra) {
+    scan<false>(input, output, Items, nullptr, op, extra...);
+  }
   template <class Op, class... Extra, class = IfOperator<Op>>
-  void ExclusiveScan(T input, T& output, Op op, Extra&... extra) { scan<false>(&input, &output, 1, nullptr, op, extra...); }
+  void ExclusiveScan(T input, T& output, Op op, Extra&... extra) {
+    scan<false>(&input, &output, 1, nullptr, op, extra...);
+  }
 
   template <class Input, class Output, class... Extra>
-  void InclusiveSum(Input&& input, Output& output, Extra&... extra) { InclusiveScan(input, output, Sum(), extra...); }
+  void InclusiveSum(Input&& input, Output& output, Extra&... extra) {
+    InclusiveScan(input, output, Sum(), extra...);
+  }
   template <class Input, class Output, class... Extra>
-  void ExclusiveSum(Input&& input, Output& output, Extra&... extra) { ExclusiveScan(input, output, T(), Sum(), extra...); }
+  void ExclusiveSum(Input&& input, Output& output, Extra&... extra) {
+    ExclusiveScan(input, output, T(), Sum(), extra...);
+  }
 
  private:
   template <bool IsInclusive, class Op, class... Extra>
@@ -203,8 +246,14 @@ struct WarpScan : Collective<char, 1> {
     const T before = ShuffleUp<Width>(input, 1, 0, lanes);
     output = lane ? T(op(first, before)) : first;
   }
-  template <class... Total> void InclusiveSum(T input, T& output, Total&... total) { InclusiveScan(input, output, Sum(), total...); }
-  template <class... Total> void ExclusiveSum(T input, T& output, Total&... total) { ExclusiveScan(input, output, T(), Sum(), total...); }
+  template <class... Total>
+  void InclusiveSum(T input, T& output, Total&... total) {
+    InclusiveScan(input, output, Sum(), total...);
+  }
+  template <class... Total>
+  void ExclusiveSum(T input, T& output, Total&... total) {
+    ExclusiveScan(input, output, T(), Sum(), total...);
+  }
 
  private:
   const int lane = LaneId() % Width;

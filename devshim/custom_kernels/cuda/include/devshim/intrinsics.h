@@ -17,7 +17,9 @@ template <class Integer>
 Integer saturated(double value) {
   using Limits = std::numeric_limits<Integer>;
   if (value != value) return 0;
-  return value <= double(Limits::min()) ? Limits::min() : value >= double(Limits::max()) ? Limits::max() : Integer(value);
+  return value <= double(Limits::min())   ? Limits::min()
+         : value >= double(Limits::max()) ? Limits::max()
+                                          : Integer(value);
 }
 
 }  // namespace devshim
@@ -27,12 +29,14 @@ Integer saturated(double value) {
 DEVSHIM_INLINE_LIBM float fminf(float a, float b) noexcept { return b != b || a < b ? a : b; }
 DEVSHIM_INLINE_LIBM float fmaxf(float a, float b) noexcept { return b != b || a > b ? a : b; }
 
-#define DEVSHIM_MIN_MAX(Result, A, B)                                                  \
+#define DEVSHIM_MIN_MAX(Result, A, B)                                                \
   constexpr Result min(A a, B b) { return b != b || (Result)a < (Result)b ? a : b; } \
   constexpr Result max(A a, B b) { return b != b || (Result)a > (Result)b ? a : b; }
 #define DEVSHIM_MIN_MAX_OF(Narrow, Wide)  \
   DEVSHIM_MIN_MAX(Narrow, Narrow, Narrow) \
-  DEVSHIM_MIN_MAX(Wide, Wide, Wide) DEVSHIM_MIN_MAX(Wide, Narrow, Wide) DEVSHIM_MIN_MAX(Wide, Wide, Narrow)
+  DEVSHIM_MIN_MAX(Wide, Wide, Wide)       \
+  DEVSHIM_MIN_MAX(Wide, Narrow, Wide)     \
+  DEVSHIM_MIN_MAX(Wide, Wide, Narrow)
 DEVSHIM_MIN_MAX_OF(int, unsigned)
 DEVSHIM_MIN_MAX_OF(long, unsigned long)
 DEVSHIM_MIN_MAX_OF(long long, unsigned long long)
@@ -75,7 +79,7 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 #define __fma_rn fma
 #define __frsqrt_rn rsqrtf
 
-#define DEVSHIM_ROUNDED_TO_NEAREST(f, T)                \
+#define DEVSHIM_ROUNDED_TO_NEAREST(f, T)             \
   inline T __##f##add_rn(T a, T b) { return a + b; } \
   inline T __##f##sub_rn(T a, T b) { return a - b; } \
   inline T __##f##mul_rn(T a, T b) { return a * b; } \
@@ -85,16 +89,16 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 DEVSHIM_ROUNDED_TO_NEAREST(f, float)
 DEVSHIM_ROUNDED_TO_NEAREST(d, double)
 
-#define DEVSHIM_TO_INTEGER(from, Float, to, Integer)                                                         \
+#define DEVSHIM_TO_INTEGER(from, Float, to, Integer)                                                     \
   inline Integer __##from##2##to##_rn(Float x) { return devshim::saturated<Integer>(rint(double(x))); }  \
   inline Integer __##from##2##to##_rz(Float x) { return devshim::saturated<Integer>(double(x)); }        \
   inline Integer __##from##2##to##_ru(Float x) { return devshim::saturated<Integer>(ceil(double(x))); }  \
   inline Integer __##from##2##to##_rd(Float x) { return devshim::saturated<Integer>(floor(double(x))); } \
   inline Float __##to##2##from##_rn(Integer x) { return Float(x); }
-#define DEVSHIM_TO_INTEGERS(from, Float)           \
-  DEVSHIM_TO_INTEGER(from, Float, int, int)        \
-  DEVSHIM_TO_INTEGER(from, Float, uint, unsigned)  \
-  DEVSHIM_TO_INTEGER(from, Float, ll, long long)   \
+#define DEVSHIM_TO_INTEGERS(from, Float)          \
+  DEVSHIM_TO_INTEGER(from, Float, int, int)       \
+  DEVSHIM_TO_INTEGER(from, Float, uint, unsigned) \
+  DEVSHIM_TO_INTEGER(from, Float, ll, long long)  \
   DEVSHIM_TO_INTEGER(from, Float, ull, unsigned long long)
 DEVSHIM_TO_INTEGERS(float, float)
 DEVSHIM_TO_INTEGERS(double, double)
@@ -154,13 +158,21 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   T name(const T* from) {  \
     return *from;          \
   }
-#define DEVSHIM_STORE(name)                      \
-  template <class T>                             \
+#define DEVSHIM_STORE(name)                  \
+  template <class T>                         \
   void name(T* to, devshim::Same<T> value) { \
-    *to = value;                                 \
+    *to = value;                             \
   }
-DEVSHIM_LOAD(__ldg) DEVSHIM_LOAD(__ldca) DEVSHIM_LOAD(__ldcg) DEVSHIM_LOAD(__ldcs) DEVSHIM_LOAD(__ldlu) DEVSHIM_LOAD(__ldcv)
-DEVSHIM_STORE(__stwb) DEVSHIM_STORE(__stcg) DEVSHIM_STORE(__stcs) DEVSHIM_STORE(__stwt)
+DEVSHIM_LOAD(__ldg)
+DEVSHIM_LOAD(__ldca)
+DEVSHIM_LOAD(__ldcg)
+DEVSHIM_LOAD(__ldcs)
+DEVSHIM_LOAD(__ldlu)
+DEVSHIM_LOAD(__ldcv)
+DEVSHIM_STORE(__stwb)
+DEVSHIM_STORE(__stcg)
+DEVSHIM_STORE(__stcs)
+DEVSHIM_STORE(__stwt)
 
 inline void __pipeline_memcpy_async(void* to, const void* from, size_t size, size_t zeros = 0) {
   memcpy(to, from, size - zeros);

@@ -116,7 +116,7 @@ bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*
 // GCC does not report a struct that a call takes from memory or returns into it, so no call may be left.
 template <class Body>
 __attribute__((flatten)) void run_thread(const void* closure) {
-  Body(*static_cast<const Body*>(closure))();
+  Body (*static_cast<const Body*>(closure))();
 }
 
 template <class Tag, class Body>
@@ -128,7 +128,8 @@ void launch(const char*, Line, const Body&) {
 }
 
 // Only the fast build registers operators.
-#define DEVSHIM_LIBRARY(macro, library, ...) static inline void DEVSHIM_JOIN(devshim_, __COUNTER__)(torch::Library& library)
+#define DEVSHIM_LIBRARY(macro, library, ...) \
+  static inline void DEVSHIM_JOIN(devshim_, __COUNTER__)(torch::Library & library)
 
 #else
 

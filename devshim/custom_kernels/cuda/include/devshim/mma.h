@@ -24,10 +24,14 @@ struct fragment {
 };
 
 // No fragment can exist, so these are never reached.
-template <class... Arguments> void fill_fragment(Arguments&&...) {}
-template <class... Arguments> void load_matrix_sync(Arguments&&...) {}
-template <class... Arguments> void store_matrix_sync(Arguments&&...) {}
-template <class... Arguments> void mma_sync(Arguments&&...) {}
+template <class... Arguments>
+void fill_fragment(Arguments&&...) {}
+template <class... Arguments>
+void load_matrix_sync(Arguments&&...) {}
+template <class... Arguments>
+void store_matrix_sync(Arguments&&...) {}
+template <class... Arguments>
+void mma_sync(Arguments&&...) {}
 inline float __float_to_tf32(float value) { return value; }
 
 }  // namespace nvcuda::wmma

@@ -29,10 +29,28 @@ using cudaEvent_t = CUevent_st*;
 #define cudaStreamLegacy cudaStream_t(1)
 #define cudaStreamPerThread cudaStream_t(2)
 enum { cudaStreamDefault, cudaStreamNonBlocking, cudaEventDefault = 0, cudaEventDisableTiming = 2 };
-enum cudaMemcpyKind { cudaMemcpyHostToHost, cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8, cudaFuncAttributePreferredSharedMemoryCarveout };
-enum cudaFuncCache { cudaFuncCachePreferNone, cudaFuncCachePreferShared, cudaFuncCachePreferL1, cudaFuncCachePreferEqual };
-enum cudaSharedMemConfig { cudaSharedMemBankSizeDefault, cudaSharedMemBankSizeFourByte, cudaSharedMemBankSizeEightByte };
+enum cudaMemcpyKind {
+  cudaMemcpyHostToHost,
+  cudaMemcpyHostToDevice,
+  cudaMemcpyDeviceToHost,
+  cudaMemcpyDeviceToDevice,
+  cudaMemcpyDefault
+};
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+  cudaFuncAttributePreferredSharedMemoryCarveout
+};
+enum cudaFuncCache {
+  cudaFuncCachePreferNone,
+  cudaFuncCachePreferShared,
+  cudaFuncCachePreferL1,
+  cudaFuncCachePreferEqual
+};
+enum cudaSharedMemConfig {
+  cudaSharedMemBankSizeDefault,
+  cudaSharedMemBankSizeFourByte,
+  cudaSharedMemBankSizeEightByte
+};
 
 // The limits are those of compute capability 8.0, which Python sees too.
 struct cudaDeviceProp {
@@ -78,7 +96,8 @@ void call_unpacked(void (*kernel)(Parameters...), void** arguments, std::index_s
 template <class... Parameters>
 void* address_of(void (*kernel)(Parameters...)) {
   add_unpacker(reinterpret_cast<void*>(kernel), [](const void* address, void** arguments) {
-    call_unpacked(reinterpret_cast<void (*)(Parameters...)>(address), arguments, std::index_sequence_for<Parameters...>());
+    call_unpacked(reinterpret_cast<void (*)(Parameters...)>(address), arguments,
+                  std::index_sequence_for<Parameters...>());
   });
   return reinterpret_cast<void*>(kernel);
 }
@@ -95,17 +114,23 @@ inline cudaError_t cudaPeekAtLastError() { return devshim::last_error; }
 inline cudaError_t cudaGetLastError() { return std::exchange(devshim::last_error, cudaSuccess); }
 inline const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
-    case cudaSuccess: return "no error";
-    case cudaErrorMemoryAllocation: return "out of memory";
-    case cudaErrorInvalidConfiguration: return "invalid configuration argument";
-    default: return "invalid argument";
+    case cudaSuccess:
+      return "no error";
+    case cudaErrorMemoryAllocation:
+      return "out of memory";
+    case cudaErrorInvalidConfiguration:
+      return "invalid configuration argument";
+    default:
+      return "invalid argument";
   }
 }
 inline const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
 
-#define DEVSHIM_NOTHING_TO_DO(name) \
-  template <class... Arguments>     \
-  cudaError_t name(Arguments&&...) { return cudaSuccess; }
+#define DEVSHIM_NOTHING_TO_DO(name)  \
+  template <class... Arguments>      \
+  cudaError_t name(Arguments&&...) { \
+    return cudaSuccess;              \
+  }
 DEVSHIM_NOTHING_TO_DO(cudaDeviceSynchronize)
 DEVSHIM_NOTHING_TO_DO(cudaThreadSynchronize)
 DEVSHIM_NOTHING_TO_DO(cudaStreamSynchronize)
@@ -126,12 +151,22 @@ inline cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVer
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* to, int) { return devshim::answer(to, {}); }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   static const cudaDeviceProp p;
-  const int values[] = {p.maxThreadsPerBlock, int(p.sharedMemPerBlock), int(p.sharedMemPerBlockOptin), int(p.sharedMemPerMultiprocessor),
-                        p.warpSize, p.multiProcessorCount, p.maxThreadsPerMultiProcessor, p.major, p.minor, p.cooperativeLaunch};
+  const int values[] = {p.maxThreadsPerBlock,
+                        int(p.sharedMemPerBlock),
+                        int(p.sharedMemPerBlockOptin),
+                        int(p.sharedMemPerMultiprocessor),
+                        p.warpSize,
+                        p.multiProcessorCount,
+                        p.maxThreadsPerMultiProcessor,
+                        p.major,
+                        p.minor,
+                        p.cooperativeLaunch};
   return devshim::answer(value, values[attribute]);
 }
 template <class Kernel>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) { return devshim::answer(blocks, 1); }
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, size_t) {
+  return devshim::answer(blocks, 1);
+}
 template <class Kernel>
 cudaError_t cudaOccupancyMaxPotentialBlockSize(int* grid, int* block, Kernel, size_t = 0, int limit = 0) {
   *grid = cudaDeviceProp().multiProcessorCount;
@@ -140,10 +175,14 @@ cudaError_t cudaOccupancyMaxPotentialBlockSize(int* grid, int* block, Kernel, si
 
 inline cudaError_t cudaStreamCreate(cudaStream_t* stream) { return devshim::answer(stream, nullptr); }
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
-inline cudaError_t cudaEventCreate(cudaEvent_t* event, unsigned = 0) { return devshim::answer(event, new CUevent_st()); }
+inline cudaError_t cudaEventCreate(cudaEvent_t* event, unsigned = 0) {
+  return devshim::answer(event, new CUevent_st());
+}
 inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
 inline cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
-inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t = nullptr) { return devshim::answer(&event->nanoseconds, clock64()); }
+inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t = nullptr) {
+  return devshim::answer(&event->nanoseconds, clock64());
+}
 inline cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return devshim::answer(milliseconds, (end->nanoseconds - start->nanoseconds) / 1e6);
 }
@@ -156,9 +195,18 @@ cudaError_t cudaMalloc(T** pointer, size_t size) {
   memset((void*)*pointer, 0, size);
   return cudaSuccess;
 }
-template <class T> cudaError_t cudaMallocAsync(T** pointer, size_t size, cudaStream_t) { return cudaMalloc(pointer, size); }
-template <class T> cudaError_t cudaMallocManaged(T** pointer, size_t size, unsigned = 0) { return cudaMalloc(pointer, size); }
-template <class T> cudaError_t cudaMallocHost(T** pointer, size_t size, unsigned = 0) { return cudaMalloc(pointer, size); }
+template <class T>
+cudaError_t cudaMallocAsync(T** pointer, size_t size, cudaStream_t) {
+  return cudaMalloc(pointer, size);
+}
+template <class T>
+cudaError_t cudaMallocManaged(T** pointer, size_t size, unsigned = 0) {
+  return cudaMalloc(pointer, size);
+}
+template <class T>
+cudaError_t cudaMallocHost(T** pointer, size_t size, unsigned = 0) {
+  return cudaMalloc(pointer, size);
+}
 inline cudaError_t cudaFree(void* pointer) { return free(pointer), cudaSuccess; }
 inline cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
 inline cudaError_t cudaFreeAsync(void* pointer, cudaStream_t) { return cudaFree(pointer); }
@@ -167,35 +215,44 @@ inline cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcp
   devshim::enqueue([=] { memmove(to, from, size); });
   return cudaSuccess;
 }
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t = nullptr) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
+                                   cudaStream_t = nullptr) {
   return cudaMemcpy(to, from, size, kind);
 }
 inline cudaError_t cudaMemset(void* to, int value, size_t size) {
   devshim::enqueue([=] { memset(to, value, size); });
   return cudaSuccess;
 }
-inline cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t = nullptr) { return cudaMemset(to, value, size); }
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t = nullptr) {
+  return cudaMemset(to, value, size);
+}
 
 template <class T>
-cudaError_t cudaMemcpyToSymbol(T& symbol, const void* from, size_t size, size_t offset = 0, cudaMemcpyKind kind = {}, cudaStream_t = nullptr) {
+cudaError_t cudaMemcpyToSymbol(T& symbol, const void* from, size_t size, size_t offset = 0, cudaMemcpyKind kind = {},
+                               cudaStream_t = nullptr) {
   return cudaMemcpy((char*)&symbol + offset, from, size, kind);
 }
 template <class T>
-cudaError_t cudaMemcpyFromSymbol(void* to, T& symbol, size_t size, size_t offset = 0, cudaMemcpyKind kind = {}, cudaStream_t = nullptr) {
+cudaError_t cudaMemcpyFromSymbol(void* to, T& symbol, size_t size, size_t offset = 0, cudaMemcpyKind kind = {},
+                                 cudaStream_t = nullptr) {
   return cudaMemcpy(to, (const char*)&symbol + offset, size, kind);
 }
 #define cudaMemcpyToSymbolAsync cudaMemcpyToSymbol
 #define cudaMemcpyFromSymbolAsync cudaMemcpyFromSymbol
 template <class T>
-cudaError_t cudaGetSymbolAddress(void** address, T& symbol) { return devshim::answer(address, (void*)&symbol); }
+cudaError_t cudaGetSymbolAddress(void** address, T& symbol) {
+  return devshim::answer(address, (void*)&symbol);
+}
 
-inline cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared_bytes = 0, cudaStream_t = nullptr, devshim::Line line = {}) {
+inline cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                                    size_t shared_bytes = 0, cudaStream_t = nullptr, devshim::Line line = {}) {
   const devshim::Unpacker unpack = devshim::unpacker_of(kernel, line);
   devshim::Configure(grid, block, shared_bytes, line), unpack(kernel, arguments);
   return cudaPeekAtLastError();
 }
 template <class... Parameters>
-cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t shared_bytes = 0, cudaStream_t = nullptr) {
+cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes = 0, cudaStream_t = nullptr) {
   return cudaLaunchKernel(devshim::address_of(kernel), grid, block, arguments, shared_bytes);
 }
 #define cudaLaunchCooperativeKernel cudaLaunchKernel

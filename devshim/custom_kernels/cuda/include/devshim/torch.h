@@ -27,9 +27,12 @@ inline void set_device(int) {}
 inline void device_synchronize() {}
 
 struct CUDAGuard {
-  template <class... Arguments> CUDAGuard(Arguments&&...) {}
-  template <class T> void set_device(T&&) {}
-  template <class T> void reset_device(T&&) {}
+  template <class... Arguments>
+  CUDAGuard(Arguments&&...) {}
+  template <class T>
+  void set_device(T&&) {}
+  template <class T>
+  void reset_device(T&&) {}
   void set_index(int) {}
 };
 using OptionalCUDAGuard = CUDAGuard;
@@ -49,14 +52,17 @@ inline cudaDeviceProp* getDeviceProperties(int) {
 inline cudaDeviceProp* getCurrentDeviceProperties() { return getDeviceProperties(0); }
 inline int warp_size() { return 32; }
 inline bool is_available() { return true; }
-template <class T> T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }
+template <class T>
+T ATenCeilDiv(T a, T b) {
+  return (a + b - 1) / b;
+}
 
 }  // namespace at::cuda
 
-#define C10_CUDA_CHECK(call)                                                                         \
-  do {                                                                                               \
-    const cudaError_t devshim_error = (call);                                                        \
-    if (devshim_error != cudaSuccess) cudaGetLastError();                                            \
+#define C10_CUDA_CHECK(call)                                                                      \
+  do {                                                                                            \
+    const cudaError_t devshim_error = (call);                                                     \
+    if (devshim_error != cudaSuccess) cudaGetLastError();                                         \
     TORCH_CHECK(devshim_error == cudaSuccess, "CUDA error: ", cudaGetErrorString(devshim_error)); \
   } while (0)
 #define AT_CUDA_CHECK C10_CUDA_CHECK
@@ -71,7 +77,7 @@ template <class T> T ATenCeilDiv(T a, T b) { return (a + b - 1) / b; }
 
 DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicAdd, update, old + value)
 DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicAddNoReturn, update, old + value)
-DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicMul, update, old * value)
+DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicMul, update, old* value)
 DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicMax, update, value != value || value > old ? value : old)
 DEVSHIM_ATOMIC_IN_SCOPE(gpuAtomicMin, update, value != value || value < old ? value : old)
 template <class T>
@@ -81,5 +87,7 @@ c10::complex<T> gpuAtomicAdd(c10::complex<T>* address, devshim::Same<c10::comple
 
 namespace at::native {
 template <class T, class Index>
-void fastAtomicAdd(T* tensor, Index index, Index, T value, bool) { gpuAtomicAdd(tensor + index, value); }
+void fastAtomicAdd(T* tensor, Index index, Index, T value, bool) {
+  gpuAtomicAdd(tensor + index, value);
+}
 }  // namespace at::native

@@ -3,7 +3,7 @@
 
 #include "torch.h"
 
-#define CUDA_KERNEL_LOOP_TYPE(i, n, Index)                                  \
+#define CUDA_KERNEL_LOOP_TYPE(i, n, Index)                                \
   int64_t devshim_index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; \
   for (Index i = devshim_index; devshim_index < (n); devshim_index += blockDim.x * gridDim.x, i = devshim_index)
 #define CUDA_KERNEL_LOOP(i, n) CUDA_KERNEL_LOOP_TYPE(i, n, int)
@@ -13,10 +13,10 @@ constexpr int CUDA_NUM_THREADS = 1024;
 inline int GET_BLOCKS(int64_t count, int64_t threads = CUDA_NUM_THREADS) { return (count + threads - 1) / threads; }
 }  // namespace at::cuda::detail
 
-#define DEVSHIM_TORCH_SHUFFLE(name, intrinsic)                                     \
-  template <class T>                                                               \
+#define DEVSHIM_TORCH_SHUFFLE(name, intrinsic)                                    \
+  template <class T>                                                              \
   T name(T value, int lane, int width = 32, unsigned mask = devshim::kAllLanes) { \
-    return intrinsic(mask, value, lane, width);                                    \
+    return intrinsic(mask, value, lane, width);                                   \
   }
 DEVSHIM_TORCH_SHUFFLE(WARP_SHFL, __shfl_sync)
 DEVSHIM_TORCH_SHUFFLE(WARP_SHFL_UP, __shfl_up_sync)

@@ -49,7 +49,8 @@ T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
 template <class T>
 T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
   const unsigned lane = devshim::lane();
-  return devshim::from_lane(mask, value, (lane & (width - 1)) + (delta & 31) < unsigned(width) ? lane + (delta & 31) : lane);
+  return devshim::from_lane(mask, value,
+                            (lane & (width - 1)) + (delta & 31) < unsigned(width) ? lane + (delta & 31) : lane);
 }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flipped, int width = 32) {
@@ -84,7 +85,7 @@ unsigned __match_all_sync(unsigned mask, T value, int* are_equal) {
 DEVSHIM_WARP_REDUCTION(add, a + b)
 DEVSHIM_WARP_REDUCTION(min, min(a, b))
 DEVSHIM_WARP_REDUCTION(max, max(a, b))
-DEVSHIM_WARP_REDUCTION(and, a & b)
+DEVSHIM_WARP_REDUCTION(and, a& b)
 DEVSHIM_WARP_REDUCTION(or, a | b)
 DEVSHIM_WARP_REDUCTION(xor, a ^ b)
 
