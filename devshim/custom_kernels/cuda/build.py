@@ -29,6 +29,8 @@ from . import mirror, spellings, toolchain
 from .translate import Translator
 
 _TORCH = Path(torch.__file__).parent
+_TORCHS_HEADERS = mirror.PartlyRead(_TORCH / "include")
+_TORCHS_HEADERS.names = spellings.TORCHS_OWN
 _RUNTIME = toolchain.HOME / "runtime"
 _LARGEST_KEPT_OBJECT = 32 << 20
 _EMBEDDING = """
@@ -229,7 +231,7 @@ class Build:
 
 
 def _own_options(given: Iterable[str]) -> list[tuple[str, str]]:
-    """Without the folders of torch, Python, the system and a CUDA toolkit, which must not be translated."""
+    """The folders of Python, the system and a CUDA toolkit must not be translated, nor most of torch's."""
     kept = []
     for option, value in toolchain.split_options(given):
         if option == "-I" or (option == "-include" and os.path.isfile(value)):
@@ -239,7 +241,7 @@ def _own_options(given: Iterable[str]) -> list[tuple[str, str]]:
             is_system or Path(value).is_relative_to(_TORCH) or Path(value, "cuda_runtime.h").exists()
         ):
             kept.append((option, value))
-    return kept
+    return [*kept, ("-I", _TORCHS_HEADERS)]
 
 
 @functools.cache

@@ -13,6 +13,12 @@ INCLUDE_LINE = re.compile(r'(?m)^([ \t]*#[ \t]*include[ \t]*)([<"])([^>"\n]+)[>"
 _NAMED_HEADER = re.compile(r'(?m)^[ \t]*#[ \t]*define[ \t]+\w+[ \t]+"([^"\n]+\.(?:cuh?|h|hpp|cpp|c|inl|inc))"')
 
 
+class PartlyRead(str):
+    """A folder of headers, of which only those whose names match are read and copied."""
+
+    names: str
+
+
 def path_in(root: str, original: str) -> str:
     """Each copy lies under `root` at its original's whole path."""
     drive, rest = os.path.splitdrive(os.path.abspath(original))
@@ -37,6 +43,7 @@ def read_all(paths: Iterable[str], include_dirs: Sequence[str], given: Mapping[s
 
 def find(includer: str, bracket: str, name: str, include_dirs: Sequence[str]) -> str | None:
     folders = [os.path.dirname(includer), *include_dirs] if bracket == '"' else include_dirs
+    folders = [each for each in folders if not isinstance(each, PartlyRead) or re.fullmatch(each.names, name)]
     paths = (os.path.abspath(os.path.join(folder, os.fsdecode(name.encode("latin-1")))) for folder in folders)
     return next(filter(os.path.isfile, paths), None)
 

@@ -18,6 +18,9 @@ HEADERS = {
     r"(c10/cuda|ATen/cuda|ATen/native/cuda|THC)/.+": "devshim/torch.h",
 }
 
+# These headers of torch's are plain CUDA C++, and are translated with the program's own.
+TORCHS_OWN = r"ATen/native/cuda/(MultiTensorApply|ForeachFunctors|DeviceAddCmulCdiv|Pow|block_reduce)\.cuh"
+
 # The keys are patterns, which apply outside comments and strings.
 WORDS = {
     # The device's tensors are CPU tensors. A function for the host may insist that its own are not the device's.

@@ -5,6 +5,7 @@
 #include <torch/extension.h>
 
 #include <ATen/cuda/Atomic.cuh>
+#include <ATen/native/cuda/block_reduce.cuh>
 #include <cub/cub.cuh>
 
 #define CHECK_INPUT(x) TORCH_CHECK(x.is_cuda() && x.is_contiguous(), #x " must be a contiguous CUDA tensor")
@@ -77,9 +78,17 @@ std::vector<torch::Tensor> sort_and_scan(torch::Tensor keys, torch::Tensor value
   return {sorted_keys, sums};
 }
 
+__global__ void total_kernel(float* x) {
+  __shared__ float scratch[32];
+  x[threadIdx.x] = at::native::cuda_utils::BlockReduceSum(x[threadIdx.x], scratch);
+}
+
+void total(torch::Tensor x) { total_kernel<<<1, x.numel()>>>(x.data_ptr<float>()); }
+
 TORCH_LIBRARY(own, library) {
   library.def("forward(Tensor x, Tensor weight) -> Tensor");
   library.def("backward", backward);
+  library.def("total", total);
   library.def("shift", shift);
   library.def("sort_and_scan", sort_and_scan);
 }

@@ -68,6 +68,11 @@ def test_cub_on_the_whole_device():
     torch.testing.assert_close(sums, values[order].cumsum(0))
 
 
+def test_device_code_from_torchs_own_headers():
+    torch.ops.own.total(x := torch.arange(96.0, device="cuda"))
+    assert x[0] == 95 * 48
+
+
 def test_load_inline():
     source = """
         __global__ void fill(int* x, int n) { if (threadIdx.x < n) x[threadIdx.x] = threadIdx.x * STEP; }

@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 #include <ATen/AccumulateType.h>
 #include <ATen/DeviceGuard.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorUtils.h>
 
 #include "cuda.h"
@@ -84,6 +85,13 @@ template <class T>
 c10::complex<T> gpuAtomicAdd(c10::complex<T>* address, devshim::Same<c10::complex<T>> value) {
   return {atomicAdd(&address->real_, value.real_), atomicAdd(&address->imag_, value.imag_)};
 }
+
+namespace at::native::memory {
+template <class T, int Size>
+struct alignas(sizeof(T) * Size) aligned_vector {
+  T val[Size];
+};
+}  // namespace at::native::memory
 
 namespace at::native {
 template <class T, class Index>
