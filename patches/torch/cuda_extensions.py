@@ -98,7 +98,7 @@ def _build_extension(builder: Any, extension: Any) -> None:
         if not (reports := json.loads(os.environ.get("DEVSHIM_BUILD", "{}")).get("reports")):
             raise
         with open(reports, "a", encoding="utf-8") as file:
-            file.write(json.dumps(["failed", str(error)]) + "\n")
+            print(json.dumps(["failed", str(error)]), json.dumps(["skipped", extension.name]), sep="\n", file=file)
         extension.optional = True
         return
     os.makedirs(os.path.dirname(target := builder.get_ext_fullpath(extension.name)) or ".", exist_ok=True)

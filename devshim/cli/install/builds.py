@@ -52,7 +52,7 @@ def remarks(plan: Plan, reports: str, has_failed: bool) -> Iterator[str]:
                 "the program runs only if it can do without it"
             )
         elif event == "failed":
-            yield from f"{name}\nit is left out; the program runs only if it can do without it".splitlines()
+            yield from name.splitlines()
         elif has_failed:
             yield f"error: {name} insists on CUDA, so it cannot be built for {plan.device}; install the rest without it"
 
