@@ -105,3 +105,21 @@ def test_the_advice_for_a_requirement_can_be_typed(scan, monkeypatch, name, text
 def test_a_build_that_only_the_user_can_fetch_stays_their_task(scan):
     (found,) = scan({"requirements.txt": "vllm"}, backend="rocm")["findings"]
     assert found["fix"] == "install that build in place of the one for CUDA"
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        "match args.backend:\n case 'torch': {plain}\n case 'vllm': import vllm\n case _: raise ValueError",
+        "match args.backend:\n case 'vllm': import vllm\n case _: {plain}",
+        "if args.backend == 'torch': {plain}\nelif args.backend == 'vllm': import vllm\nelse: raise ValueError",
+        "if args.backend == 'vllm': import vllm\nelse: {plain}",
+    ],
+)
+@pytest.mark.parametrize(
+    ("default", "plain", "verdict"),
+    [("torch", "pass", "unedited"), ("vllm", "pass", "1 change for you"), ("torch", "import cupy", "blocked")],
+)
+def test_a_backend_that_an_option_chooses_is_graded_by_the_default(scan, chain, default, plain, verdict):
+    option = f"parser.add_argument('-b', '--backend', default='{default}', choices=['torch', 'vllm'])\n"
+    assert verdict in scan({"train.py": option + chain.format(plain=plain)}, path="train.py")["summary"]

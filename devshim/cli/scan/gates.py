@@ -30,6 +30,7 @@ class Gate(NamedTuple):
     # It keeps the program from the kernels that the code calls, and from nothing else that fails there.
     for_kernels: bool = False
     # For a choice: the last names of the variables, such as `args.use_fast`, that are true on this side.
+    # One that is compared with a string is there as "backend=vllm".
     options: tuple[str, ...] = ()
 
 
@@ -46,6 +47,12 @@ class Context(NamedTuple):
         if gate is None or gate in self.gates or (len(self.gates) > 8 and gate.level != AVOIDED):
             return self
         return Context(self.owner, (*self.gates, gate))
+
+    def knowing(self, options: tuple[str, ...]) -> Context:
+        """For the last way of a chain of choices, which has no gate of its own."""
+        if not self.gates or (last := self.gates[-1]).level != CHOSEN:
+            return self
+        return Context(self.owner, (*self.gates[:-1], last._replace(options=last.options + options)))
 
 
 class Gates:
@@ -89,11 +96,30 @@ class Gates:
                 self._read(statement.body, context.behind(Gate(AVOIDED, CAUGHT) if caught_here else None))
                 self._read(getattr(statement, "orelse", ()), context)
             elif isinstance(statement, ast.Match):
-                takes_plain = self._conditions.plain_value(statement.subject) is not None
-                for case in statement.cases:
-                    is_avoided = takes_plain and "cuda" in map(text_of, ast.walk(case.pattern))
-                    gate = Gate(AVOIDED, "the case for the CPU is taken") if is_avoided else _SOMETIMES
-                    self._read(case.body, context.behind(gate))
+                self._read_match(statement, context)
+
+    def _read_match(self, match: ast.Match, context: Context) -> None:
+        """On a setting, it is a chain of choices, as with `elif`."""
+        takes_plain = self._conditions.plain_value(match.subject) is not None
+        is_choice = not takes_plain and self._conditions.is_switch(match.subject, True)
+        last_way = next((case for case in reversed(match.cases) if not branches.stops(case.body)), None)
+        has_only_errors_after = last_way is not match.cases[-1]
+        for case in match.cases:
+            pattern = case.pattern
+            if not is_choice:
+                is_avoided = takes_plain and "cuda" in map(text_of, ast.walk(pattern))
+                gate = Gate(AVOIDED, "the case for the CPU is taken") if is_avoided else _SOMETIMES
+                self._read(case.body, context.behind(gate))
+                continue
+            options = _selects(match.subject, pattern.value) if isinstance(pattern, ast.MatchValue) else ()
+            is_wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None and case.guard is None
+            if is_wildcard or branches.stops(case.body) or (case is last_way and has_only_errors_after):
+                self._read(case.body, context.knowing(options))
+                continue
+            test = f"{shortened(match.subject)} == {shortened(pattern)}"
+            chosen = Gate(CHOSEN, test, (pattern.lineno, pattern.col_offset))
+            self._read(case.body, context.behind(chosen._replace(options=options)))
+            context = context.behind(chosen._replace(side=False))
 
     def _read_branch(self, branch: ast.If, context: Context) -> Context:
         """Gives the context of what follows the branch."""
@@ -103,7 +129,8 @@ class Gates:
             sides: tuple[Gate | None, Gate | None] = (None, None)
         else:
             sides = self._sides(branch.test, bool(branch.orelse) or body_leaves)
-        self._read(branch.body, context.behind(sides[True]))
+        body = context.behind(sides[True])
+        self._read(branch.body, body.knowing(_true_names(branch.test, True)) if branches.stops(branch.orelse) else body)
         self._read(branch.orelse, context.behind(sides[False]))
         return context.behind(sides[else_leaves]) if body_leaves != else_leaves else context
 
@@ -134,10 +161,16 @@ def _true_names(test: ast.expr, outcome: bool) -> tuple[str, ...]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == outcome:
         return tuple(name for part in test.values for name in _true_names(part, outcome))
     if isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is | ast.Eq):
-        return _true_names(test.left, outcome) if ast.unparse(test.comparators[0]) == "True" else ()
+        if ast.unparse(test.comparators[0]) == "True":
+            return _true_names(test.left, outcome)
+        return _selects(test.left, test.comparators[0]) if outcome else ()
     if isinstance(test, ast.Call) and last_name(test.func) == "getattr" and len(test.args) > 1:
         return (text_of(test.args[1]) or "",) if outcome else ()
     return (last_name(test),) if outcome and isinstance(test, ast.Name | ast.Attribute) else ()
+
+
+def _selects(setting: ast.expr, value: ast.expr) -> tuple[str, ...]:
+    return (f"{last_name(setting)}={text}",) if (text := text_of(value)) else ()
 
 
 def _has_fallback(attempt: ast.Try) -> bool:

@@ -77,7 +77,7 @@ class Module:
     kernels: dict[tuple[str, ...], Need] = field(default_factory=dict)
     # What its CUDAExtensions are imported as.
     extensions: list[tuple[str, Need]] = field(default_factory=list)
-    # Its options that are off unless given: "--use-fast" under "use_fast".
+    # Its options that are off unless given: "--use-fast" under "use_fast", "--engine trt" under "engine=trt".
     flags: dict[str, str] = field(default_factory=dict)
     # Parameters and fields whose default is False, and the names that anything may set otherwise.
     off_by_default: set[str] = field(default_factory=set)
@@ -230,6 +230,8 @@ class _Reader:
                 self.module.flags |= flags
             else:
                 self.module.turned_on.update(flags)
+                for choice in _other_choices(node):
+                    self.module.flags |= {f"{name}={choice}": f"{flag} {choice}" for name, flag in flags.items()}
         if not function and isinstance(node.func, ast.Attribute):
             if rule := book.for_method(method):
                 self._note(node, f".{method}()", rule)
@@ -342,6 +344,14 @@ class _Reader:
             is_portable = package in self._book.portable
             optional = bool(aliases) and is_guarded(self.tree, aliases[-1], IMPORT_ERRORS | CATCH_ALLS, is_portable)
             self._use(node, name, is_optional=optional)
+
+
+def _other_choices(option: ast.Call) -> list[str]:
+    """The values that an option of the command line allows, besides its default."""
+    given = {keyword.arg: keyword.value for keyword in option.keywords}
+    default = text_of(given["default"]) if "default" in given else None
+    choices = map(text_of, getattr(given.get("choices"), "elts", ()))
+    return [choice for choice in choices if default and choice and choice != default]
 
 
 def _is_called(tree: Tree, node: ast.AST) -> bool:
