@@ -46,7 +46,20 @@ def _adapt(dynamo: ModuleType, patcher: Patcher) -> None:
     # Dynamo lists what is in torch when it first compiles, and so would know only one of each pair.
     for name in FROM_DATA:
         torch.compiler.allow_in_graph([getattr(torch, name), inspect.unwrap(getattr(torch, name))])
+    _keep_methods_in_graph(dynamo.trace_rules, torch, patcher)
     hide_from_dynamo("devshim")
+
+
+def _keep_methods_in_graph(trace_rules: Any, torch: ModuleType, patcher: Patcher) -> None:
+    """A `__torch_function__` is handed the wrapper of a tensor's method, which Dynamo would trace into."""
+    original, base = trace_rules.get_tensor_method, vars(torch._C.TensorBase)
+
+    @functools.cache
+    def get_tensor_method() -> frozenset[Any]:
+        functions = (each for each in vars(torch.Tensor).values() if inspect.isfunction(each))
+        return frozenset({*original(), *(each for each in functions if inspect.unwrap(each) is base.get(each.__name__))})
+
+    patcher.set(trace_rules, "get_tensor_method", get_tensor_method)
 
 
 def _answer_device_checks(variable: Any, patcher: Patcher) -> None:

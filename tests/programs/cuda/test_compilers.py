@@ -198,3 +198,29 @@ def test_flex_attention_has_gradients():
     expected = nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
     gradients = [torch.autograd.grad(out.square().sum(), inputs) for out in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+class PassOn(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(devshim.device().type not in ("cpu", "cuda"), reason="Dynamo cannot trace this device")
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this Dynamo does not trace modes")
+def test_methods_are_compiled_under_a_function_mode():
+    def methods(x):
+        return (x.cpu().cuda() + x.new_ones(2).to("cuda")).float().type_as(x) + x.new_empty(2).uniform_(3, 3)
+
+    x = torch.ones(2, device="cuda")
+    with PassOn():
+        found = torch.compile(methods, backend="eager", fullgraph=True)(x)
+    assert found.is_cuda and found.tolist() == [5, 5]
+
+
+@pytest.mark.skipif(devshim.device().type not in ("cpu", "cuda"), reason="Dynamo cannot trace this device")
+def test_a_joined_block_mask_is_compiled():
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    document = torch.arange(256, device="cuda") // 128
+    mask = flex.and_masks(lambda b, h, q, k: q >= k, lambda b, h, q, k: document[q] == document[k])
+    found = torch.compile(flex.create_block_mask, backend="eager")(mask, None, None, 256, 256, device="cuda")
+    assert found.to_dense().flatten().tolist() == [1, 0, 0, 1]
