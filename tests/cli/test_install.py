@@ -299,3 +299,16 @@ def test_other_lists(project):
     for name, text, error in [("pyproject.toml", "[tool.a]", "with -e"), ("e.yml", "dependencies:\n- a", "conda")]:
         with pytest.raises(UsageError, match=error):
             lists.read(project.write(name, text))
+
+
+@pytest.mark.parametrize(
+    ("asked", "added"),
+    [(["flash_attn"], ["einops"]), (["trainer"], ["einops", "trainer"]), (["--no-deps", "flash_attn"], [])],
+)
+def test_what_a_supplied_package_depends_on_is_installed(env, asked, added):
+    env.has_torch("2.8.0")
+    env.offer("einops", "0.8")
+    env.offer("trainer", "1", "flash-attn==2.5.0")
+    before = env.installed()
+    assert ("its dependency einops is installed" in env.install(*asked).stderr) == bool(added)
+    assert sorted(env.installed().keys() - before.keys()) == added

@@ -63,7 +63,7 @@ class _Editor:
     def __init__(self, plan: Plan, only_resolves: bool) -> None:
         self._plan, self._policy, self._only_resolves = plan, plan.policy, only_resolves
         self._finder: Any = None
-        self._reinstalls = False
+        self._reinstalls = self._adds_dependencies = False
         # The release whose dependencies pip is reading.
         self._owner: Any = None
         # The resolver tries releases that it then drops, so these are reported once it has chosen.
@@ -98,6 +98,9 @@ class _Editor:
                 self._finder = finder
                 self._drop_cuda_indexes()
                 self._reinstalls = options.upgrade or options.force_reinstall or options.ignore_installed
+                # With hashes, the file lists every dependency itself.
+                has_hashes = options.require_hashes or any(each.has_hash_options for each in given)
+                self._adds_dependencies = not (options.ignore_dependencies or has_hashes)
                 edited = [new for each in given if (new := self._edit_given(each)) is not None]
                 return self._for_hash_checking(given, edited) if options.require_hashes else edited
 
@@ -214,7 +217,12 @@ class _Editor:
         subject = f"{requirement.name}{requirement.specifier}{origin}"
         if not change.alternatives:
             advice = "" if change.fix == LEAVE_OUT else f"; {change.fix}"
-            return _Edit(None, change.reason and f"{subject} is left out: it {change.reason}{advice}")
+            kept = table.BROUGHT_ALONG.get(name) if self._adds_dependencies else None
+            kept = (
+                kept if kept and not self._policy.is_installed(Requirement(kept)) and self._versions(kept, "") else None
+            )
+            advice += f"; its dependency {kept} is installed" if kept else ""
+            return _Edit(kept, change.reason and f"{subject} is left out: it {change.reason}{advice}")
         found = (best_match(change, each, self._versions(each, change.extra_index)) for each in change.alternatives)
         replacement = next(filter(None, found), None)
         if replacement is None and change.labels:

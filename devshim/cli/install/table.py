@@ -23,6 +23,9 @@ RULES = [
     other_build("tensorflow-gpu", "tensorflow"),
 ]
 
+# What a package that devshim supplies would have brought along. Projects import it without listing it.
+BROUGHT_ALONG = {"flash-attn": "einops", "flash-attn-3": "einops", "xformers": "numpy"}
+
 # Packages of NVIDIA's, on PyPI and in conda, and builds for one release of CUDA.
 NVIDIA_PACKAGE = re.compile(
     r"nvidia-(?!ml-py).*|.*-cu(da)?-?\d+x?(-.*)?|cuda(toolkit)?(-.*)?|cudnn|nccl|pytorch-cuda|lib(cu(blas|fft|rand"
