@@ -125,17 +125,22 @@ def catches(frame: FrameType, error: str) -> bool:
 
 def call_as(frame: FrameType, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function from a frame that passes for this one, so that its warnings name the program's line."""
-    code = _relay(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
+    skip = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
+    code = _relay(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, skip)
     return FunctionType(code, frame.f_globals)(function, args, kwargs)
 
 
 @functools.lru_cache(maxsize=1024)
-def _relay(path: str, name: str, line: int | None) -> CodeType:
+def _relay(path: str, name: str, line: int | None, hide_from_dynamo: Callable[[CodeType], None] | None) -> CodeType:
     tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
     for node in ast.walk(tree.body):
         vars(node).update(lineno=line or 1, end_lineno=line or 1, col_offset=-1, end_col_offset=-1)
     code: CodeType = compile(tree, path, "eval").co_consts[0]
-    return code.replace(co_name=name)
+    code = code.replace(co_name=name)
+    if hide_from_dynamo is not None:
+        # A compiled frame passes its NumPy arguments to `torch.as_tensor`, which would come back here without end.
+        hide_from_dynamo(code)
+    return code
 
 
 def has_fallback(importing: bool, weigh_guards: bool = False) -> bool:

@@ -84,7 +84,10 @@ def _let_gloo_finish() -> None:
 
 def _adapt_mesh(device_mesh: ModuleType, patcher: Patcher) -> None:
     def on_real_device(arguments: Arguments) -> None:
+        from devshim.runtime import placement
+
         if arguments["device_type"] == "cuda":
+            placement.request_cuda()
             arguments["device_type"] = state.interface.device.type
 
     if sys.modules["torch.distributed"].is_available():

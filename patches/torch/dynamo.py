@@ -57,7 +57,9 @@ def _keep_methods_in_graph(trace_rules: Any, torch: ModuleType, patcher: Patcher
     @functools.cache
     def get_tensor_method() -> frozenset[Any]:
         functions = (each for each in vars(torch.Tensor).values() if inspect.isfunction(each))
-        return frozenset({*original(), *(each for each in functions if inspect.unwrap(each) is base.get(each.__name__))})
+        return frozenset(
+            {*original(), *(each for each in functions if inspect.unwrap(each) is base.get(each.__name__))}
+        )
 
     patcher.set(trace_rules, "get_tensor_method", get_tensor_method)
 

@@ -2,6 +2,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+import torch
 from conftest import ROOT, cpu_backend
 from ranks import LOOPBACK, TWO_RANKS
 
@@ -40,6 +41,13 @@ def test_a_program_that_spawns_one_worker_for_each_gpu(project, backend):
 def test_the_first_fsdp_gives_the_weights_of_one_process(project, ranks):
     result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", ranks, ROOT / "tests/programs/fsdp_ranks.py")
     assert result.stdout == "ok\n" * (2 if ranks == "2" else 1)
+
+
+@cpu_backend
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it uses the later names of DTensor and fully_shard")
+def test_random_shards_differ_and_a_sharded_step_is_replayed(project):
+    result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", ROOT / "tests/programs/sharded_ranks.py")
+    assert result.stdout == "ok\n" * 2
 
 
 @cpu_backend

@@ -2,6 +2,7 @@ import io
 import zipfile
 from typing import Optional
 
+import numpy
 import pytest
 import torch
 from torch import cuda, nn
@@ -224,3 +225,29 @@ def test_a_joined_block_mask_is_compiled():
     mask = flex.and_masks(lambda b, h, q, k: q >= k, lambda b, h, q, k: document[q] == document[k])
     found = torch.compile(flex.create_block_mask, backend="eager")(mask, None, None, 256, 256, device="cuda")
     assert found.to_dense().flatten().tolist() == [1, 0, 0, 1]
+
+
+@pytest.mark.skipif(devshim.device().type not in ("cpu", "cuda"), reason="Dynamo cannot trace this device")
+def test_a_compiled_function_takes_a_numpy_number():
+    found = torch.compile(lambda x, scale: x * scale, backend="eager")(torch.ones(2, device="cuda"), numpy.float64(3))
+    assert found.tolist() == [3, 3]
+
+
+@pytest.mark.skipif(devshim.device().type not in ("cpu", "cuda"), reason="Dynamo cannot trace this device")
+def test_a_function_that_is_compiled_whole_is_captured():
+    double, x = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True), torch.ones(2, device="cuda")
+    double(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = double(x)
+    x.fill_(3)
+    graph.replay()
+    assert found.tolist() == [6, 6]
+
+
+@pytest.mark.skipif(devshim.device().type != "cpu" or torch.__version__ < "2.6", reason="only an emulated graph")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_graph_does_not_lose_the_gradient_of_a_bias_silently():
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    x, bias = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((1, 1, 8, 16), (8,)))
+    with pytest.raises(devshim.DevshimError, match="gets no gradient"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        flex.flex_attention(x, x, x, lambda score, b, h, q, k: score + bias[k]).sum().backward()
