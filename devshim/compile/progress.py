@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from devshim.core.logging import log
+from devshim.core.logging import log_once_for_ranks
 from devshim.core.state import state
 
 PATIENCE_SECONDS = 10
@@ -31,4 +31,4 @@ class Progress:
     def _say(self) -> None:
         self._is_long = True
         if not state.options.quiet:
-            log(f"choosing an engine for {self._graph}: {self._stage}")
+            log_once_for_ranks(f"choosing an engine for {self._graph}: {self._stage}")

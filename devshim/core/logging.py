@@ -23,6 +23,12 @@ def log(*lines: str) -> None:
         sys.stderr.write("".join(f"devshim: {printable(line)}\n" for line in lines))
 
 
+def log_once_for_ranks(line: str) -> None:
+    """For a line that each rank of a job would print."""
+    if not _another_rank_has_warned(line):
+        log(line)
+
+
 def printable(text: str) -> str:
     """Paths and names come from outside, and must not reach the terminal as control codes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

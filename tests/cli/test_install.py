@@ -7,6 +7,7 @@ import json
 import os
 import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 from installing import Environment, write_wheel
@@ -312,3 +313,56 @@ def test_what_a_supplied_package_depends_on_is_installed(env, asked, added):
     before = env.installed()
     assert ("its dependency einops is installed" in env.install(*asked).stderr) == bool(added)
     assert sorted(env.installed().keys() - before.keys()) == added
+
+
+def uv_lock(**packages):
+    """Each package is its version, its source and its further lines. A trailing `_` tells two of one name apart."""
+    entry = '[[package]]\nname = "{}"\nversion = "{}"\nsource = {{ {} }}\n{}\n'
+    return "version = 1\n" + "".join(entry.format(name.rstrip("_"), *rest) for name, rest in packages.items())
+
+
+def test_a_uv_lock_gives_its_releases_and_keeps_torch(env):
+    env.has_torch("2.8.0")
+    for name in ("tokens", "speed", "windows", "linter", "sympy"):
+        env.offer(name, "1"), env.offer(name, "2"), env.offer(name, "3")
+    pypi = 'registry = "https://pypi.org/simple"'
+    needs = """dependencies = [
+        { name = "tokens", version = "1", marker = "python_full_version < '3'" },
+        { name = "tokens", version = "2", extra = ["fast"], marker = "extra != 'extra-3-app-cpu'" },
+        { name = "windows", marker = "os_name == 'nt'" }, { name = "torch" },
+    ]
+    dev-dependencies = { dev = [{ name = "linter" }] }"""
+    lock = uv_lock(
+        app=("0", 'virtual = "."', needs),
+        tokens=("1", pypi, ""),
+        tokens_=("2", pypi, 'optional-dependencies = { fast = [{ name = "speed" }] }'),
+        speed=("1", pypi, 'dependencies = [{ name = "tokens", version = "2", extra = ["fast"] }]'),
+        torch=("2.6.0+cu124", 'registry = "https://example.com/cu124"', 'dependencies = [{ name = "sympy" }]'),
+        **dict.fromkeys(["windows", "linter", "sympy"], ("1", pypi, "")),
+    )
+    env.project.write("uv.lock", lock)
+    env.project.write("pyproject.toml", '[project]\ndependencies = ["tokens"]')
+    assert "`devshim install -r uv.lock`" in env.install("--dry-run", "-r", "pyproject.toml").stderr
+    env.install("-r", "uv.lock")
+    assert env.installed() == {"torch": "2.8.0", "tokens": "2", "speed": "1"}
+
+
+def test_the_sources_in_a_uv_lock(project):
+    lock = uv_lock(
+        app=("0", 'editable = "."', "dependencies = [" + "".join(f'{{ name = "{name}" }},' for name in "abcd") + "]"),
+        a=("1", 'git = "https://example.com/a.git?subdirectory=py&rev=main#abc123"', ""),
+        b=("1", 'url = "https://example.com/b.whl"', ""),
+        c=("1", 'directory = "third party/c"', ""),
+        d=("1", 'registry = "https://example.com/simple/"', ""),
+    )
+    folder = Path(project.write("app/uv.lock", lock)).resolve().parent
+    assert lists.read(str(folder / "uv.lock")).splitlines() == [
+        f"-e {folder.as_uri()}",
+        "a @ git+https://example.com/a.git@abc123#subdirectory=py",
+        "b @ https://example.com/b.whl",
+        f"c @ {folder.as_uri()}/third%20party/c",
+        "--extra-index-url https://example.com/simple",
+        "d==1",
+    ]
+    with pytest.raises(UsageError, match="not a lock"):
+        lists.read(project.write("uv.lock", "version = 9"))

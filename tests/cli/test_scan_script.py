@@ -123,3 +123,9 @@ def test_a_build_that_only_the_user_can_fetch_stays_their_task(scan):
 def test_a_backend_that_an_option_chooses_is_graded_by_the_default(scan, chain, default, plain, verdict):
     option = f"parser.add_argument('-b', '--backend', default='{default}', choices=['torch', 'vllm'])\n"
     assert verdict in scan({"train.py": option + chain.format(plain=plain)}, path="train.py")["summary"]
+
+
+def test_the_advice_for_a_project_with_a_lock_names_the_lock(scan, monkeypatch):
+    monkeypatch.chdir(scan.folder)
+    found = scan({"pyproject.toml": '[project]\ndependencies = ["cupy"]', "uv.lock": "version = 1"})
+    assert [each["fix"] for each in found["findings"]] == ["install with `devshim install -r uv.lock`"]

@@ -14,6 +14,21 @@ def test_two_ranks_give_the_gradients_of_one_process(project):
     assert result.stderr.count("nccl needs NVIDIA GPUs") == (1 if sys.platform == "linux" else 2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each rank speaks for itself")
+def test_the_progress_of_a_compilation_is_shown_once_for_a_job(project):
+    rank = """
+        import os, sys
+        from devshim.compile import progress
+        progress.PATIENCE_SECONDS = 0
+        with progress.Progress("f") as shown:
+            shown._timer.join()
+        if os.environ["RANK"] == "0":
+            assert os.spawnve(os.P_WAIT, sys.executable, sys.orig_argv, os.environ | {"RANK": "1"}) == 0
+    """
+    result = project.command(sys.executable, project.write("rank.py", rank), env={"RANK": "0"})
+    assert result.stderr == "devshim: choosing an engine for f: reading it\n"
+
+
 def test_torchrun_counts_devshims_devices(project):
     project.write("train.py", "import os; print(os.environ['WORLD_SIZE'])")
     assert project.run("torchrun", *LOOPBACK, "--nproc-per-node", "gpu", "train.py").stdout == "1\n"

@@ -65,6 +65,8 @@ def _command_for(path: Path) -> str:
     # A project that names no way to build it is only run from its folder.
     is_buildable = path.name == "pyproject.toml" and "[build-system]" in decode(path.read_bytes())
     arguments = ["-e", str(path.parent)] if is_buildable or path.suffix in (".py", ".cfg") else ["-r", str(path)]
+    if path.name == "pyproject.toml" and path.with_name("uv.lock").is_file():
+        arguments = ["-r", str(path.with_name("uv.lock"))]
     quote = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return f"devshim install {quote(arguments)}"
 
