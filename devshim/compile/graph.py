@@ -20,6 +20,7 @@ from devshim.core.logging import place_of, program_frames, shown_name
 # Takes a graph's inputs, and gives its outputs.
 Runner = Callable[..., Sequence[Any]]
 _PLACE = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Graph:
@@ -90,7 +91,7 @@ class Graph:
         """The line of the graph's first operator, or of the call if all of them are in torch's own layers."""
         for node in self.traced.graph.nodes:
             for path, line, function in _PLACE.findall(node.meta.get("stack_trace") or ""):
-                if node.op.startswith("call") and "wrap" not in function and "_dynamo" not in path:
+                if node.op.startswith("call") and "wrap" not in function and not path.startswith(_TORCH):
                     return f"{os.path.basename(shown_name(path))}:{line} in {function}"
         caller = next(program_frames(), None)
         return f"the module called at {os.path.basename(place_of(caller))}" if caller else "a module"

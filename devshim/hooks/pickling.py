@@ -19,6 +19,7 @@ import torch
 
 from devshim.core.patcher import Patcher
 from devshim.core.state import state
+from devshim.hooks.portable import Package
 
 # For each portable class and function that has been loaded, the module of the real package that has it.
 real_names: dict[Any, str] = {}
@@ -73,15 +74,16 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
 
 
-def _importable(module: str) -> Any:
-    return getattr(state.suppliers.get(module.partition(".")[0]), "if_needed", contextlib.nullcontext)()
+def _importable(module: str, announces: bool = True) -> contextlib.AbstractContextManager[None]:
+    supplier = state.suppliers.get(module.partition(".")[0])
+    return supplier.if_needed(announces) if isinstance(supplier, Package) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _under_real_names() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for package in {module.partition(".")[0] for module in real_names.values()}:
-            if isinstance(supplying := _importable(package), contextlib.nullcontext):
+            if isinstance(supplying := _importable(package, announces=False), contextlib.nullcontext):
                 continue  # The real one works, and pickle would find another class under that name.
             stack.enter_context(supplying)
             for portable in (each for each, module in real_names.items() if module.partition(".")[0] == package):

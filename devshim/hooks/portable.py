@@ -85,11 +85,12 @@ class Package(Supplier):
             events.listener.package_supplied(self)
         return self.module(name)
 
-    def if_needed(self) -> contextlib.AbstractContextManager[None]:
+    def if_needed(self, announces: bool = True) -> contextlib.AbstractContextManager[None]:
         """Imports get the portable modules meanwhile, unless the real package works."""
         if (condition := self.condition()) == USABLE:
             return contextlib.nullcontext()
-        self.announce(condition)
+        if announces:
+            self.announce(condition)
         return finder.completing(self.module_names) if condition == WITHOUT_KERNELS else finder.replacing(self.name)
 
     def announce(self, condition: str) -> None:

@@ -269,3 +269,9 @@ def test_torch_compile_under_run_with_no_compiler(project):
     assert result.stderr.count('backend "ts" cannot be used here') == (0 if ts_works else 1)
     assert result.stderr.count('mode="reduce-overhead" is for GPUs') == 1
     assert "compiled graphs:" in result.stderr and "no C++ compiler was found" in result.stderr
+
+
+def test_a_graph_is_named_after_the_program_and_not_a_decorator_of_torchs():
+    inner = torch.no_grad()(function)
+    compiled(lambda x: inner(x), "torchscript")(X)
+    assert devshim.routes()[-1].graph.startswith("test_router.py:")

@@ -65,3 +65,13 @@ def test_a_class_that_is_declared_safe_loads_under_each_of_its_names(project):
         for path in ("new.pt", {str(DATA / "layer_saved_by_0.1.0.pt")!r}):
             assert type(torch.load(path, weights_only=True)) is FusedLayerNorm
     """)
+
+
+def test_saving_says_nothing_of_a_package_that_the_program_never_imported(project):
+    result = project.script("""
+        import torch
+        from devshim.patches.flash_attn import PACKAGE_3
+        PACKAGE_3.module("flash_attn_3")  # As `kernels.get_kernel` does.
+        torch.save(torch.ones(1), "saved.pt")
+    """)
+    assert "portable version" not in result.stderr
