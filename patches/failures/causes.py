@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+from devshim.cli.install import left_out
 from devshim.cli.scan.rulebook import Rulebook
 from devshim.core import plugins, scope
 from devshim.core.rules import BLOCKS
@@ -32,7 +33,10 @@ def cause_of(error: Exception) -> str | None:
         return has_kernel and f"{name} has a kernel only for CUDA; choose a plain PyTorch path if there is one"
     frame, line = steps[-1]
     is_import = isinstance(error, ImportError) and error.name
-    failed = [str(getattr(error, "name", ""))] if is_import else _guarded_imports(error, frame.f_code.co_filename, line)
+    path = frame.f_code.co_filename
+    failed = [str(getattr(error, "name", ""))] if is_import else list(_guarded_imports(error, path, line))
+    if cause := _left_out(error, failed):
+        return cause
     for module in failed:
         package, user = module.partition(".")[0], str(frame.f_globals.get("__name__"))
         if package in state.options.exclude:
@@ -49,6 +53,16 @@ def _what_blocks(name: str) -> str | None:
     assert state.session is not None
     rule = Rulebook(plugins.load_backend(state.session.backend_module), Machine(), state.session.details).for_name(name)
     return f"{name} {rule.text}; {rule.fix}" if rule is not None and rule.grade == BLOCKS else None
+
+
+def _left_out(error: Exception, modules: list[str]) -> str | None:
+    if part := re.match(r"cannot import name '(\w+)' from (?:partially initialized module )?'([\w.]+)'", str(error)):
+        modules = [f"{part[2]}.{part[1]}"]
+    name = next((each for each in left_out.names() if each in modules and each not in sys.modules), None)
+    return name and (
+        f"{name} is a CUDA extension, which `devshim install` could not build for this device; "
+        "choose the program's plain PyTorch path if it has one"
+    )
 
 
 def _guarded_imports(error: Exception, path: str, line: int) -> Iterator[str]:

@@ -189,6 +189,8 @@ def test_a_build_gets_the_installed_torch_and_skips_what_is_cuda(env, project):
     assert (env.site / "built_with.py").read_text() == "facts = ('2.8.0', None)"
     assert "the extension raster_cuda is left out: it is CUDA C++, which cannot be built for the CPU" in result.stderr
     assert not list(env.wheels.parent.glob("pip-cache/**/*.whl"))
+    recorded = "from devshim.cli.install import left_out; print(left_out.names())"
+    assert project.command(env.python, "-c", recorded).stdout == "['raster_cuda']\n"
 
 
 def test_an_old_setup_script_gets_a_setuptools_with_pkg_resources(env, project):

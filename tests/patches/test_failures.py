@@ -1,5 +1,7 @@
 """The last line of a program that dies for want of CUDA."""
 
+import sys
+
 import pytest
 from conftest import cpu_backend
 
@@ -29,3 +31,16 @@ def test_the_last_line(project, source):
     last = result.stderr.splitlines()[-1]
     assert result.returncode == 1 and last.startswith("devshim: ") == (CASES[source] is not None)
     assert (CASES[source] or "Error") in last
+
+
+@pytest.mark.parametrize(
+    "source", ["import raster_cuda", "from ops import _C", GUARD.format("raster_cuda") + "fast(1)"]
+)
+def test_an_extension_that_the_install_left_out(project, source):
+    project.write("ops/__init__.py", "")
+    reports = project.write("reports", '["skipped", "raster_cuda"]\n["skipped", "ops._C"]')
+    project.command(
+        sys.executable, "-c", f"from devshim.cli.install import left_out; left_out.record({str(reports)!r})"
+    )
+    last = project.script(source, check=False).stderr.splitlines()[-1]
+    assert "is a CUDA extension, which `devshim install` could not build" in last

@@ -16,7 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from devshim.cli.install import builds, lists, table, torch_family
+from devshim.cli.install import builds, left_out, lists, table, torch_family
 from devshim.cli.install.plan import Plan
 from devshim.cli.install.policy import Change, best_match, name_in_address
 from devshim.core.logging import log
@@ -45,6 +45,7 @@ def main(plan_file: str, *arguments: str) -> int:
     # pip's `python` setting would start another pip, in which nothing is edited.
     status = run_pip(["--python=", "install", *arguments] if hasattr(cmdoptions, "python") else ["install", *arguments])
     log(*builds.remarks(plan, reports, has_failed=status != 0))
+    left_out.record(reports)
     if editor.unmet and status == 0:
         log(*(f"error: {problem}" for problem in editor.unmet))
         return 1
