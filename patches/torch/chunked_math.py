@@ -35,12 +35,14 @@ def _attend(
     dropout_mask: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    if dropout_mask is not None or (causal and mask is not None) or not _is_valid(q, k, mask):
+    if dropout_mask is not None or not _is_valid(q, k, mask, causal):
         return original(q, k, v, mask, dropout, causal, dropout_mask, **options)
     is_static = all(type(size) is int for size in (*q.shape, *k.shape))
     height = height_for(q, k) if is_static else None
     if _is_compiling(q) and (height is not None or not is_static):
         out = attention(q, k, v, mask, dropout, causal, options.get("scale"), options.get("enable_gqa", False))
+    elif height is None and causal and mask is not None:
+        out = in_chunks(q, k, v, mask, dropout, causal, options, max(1, q.shape[-2]))
     elif height is None:
         return original(q, k, v, mask, dropout, causal, None, **options)
     else:
@@ -48,9 +50,12 @@ def _attend(
     return out, out.new_empty(0)  # The second result is the weights, which scaled_dot_product_attention drops.
 
 
-def _is_valid(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+def _is_valid(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> bool:
     """torch should refuse any other call in its own words."""
     if q.dim() < 2 or k.dim() < 2:
+        return False
+    # Before torch 2.14, CUDA's memory-efficient kernel applies a mask and `is_causal` together.
+    if causal and mask is not None and not (q.dim() == 4 and mask.dim() >= 2 and mask.is_floating_point()):
         return False
     return mask is None or mask.dim() < 2 or (mask.shape[-2] in (1, q.shape[-2]) and mask.shape[-1] in (1, k.shape[-2]))
 

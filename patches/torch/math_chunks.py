@@ -38,11 +38,12 @@ def one_chunk(
 ) -> Any:
     rows = slice(top, top + q.shape[-2])
     columns = slice(0, min(rows.stop, k.shape[-2]) if causal else k.shape[-2])
+    if mask is not None and mask.dim() >= 2:
+        mask = part_of(mask, rows, columns)
     if causal:
         k, v, hidden = k[..., columns, :], v[..., columns, :], distances(rows, columns, q.device) > 0
-        mask = torch.zeros_like(hidden, dtype=q.dtype).masked_fill_(hidden, -math.inf)
-    elif mask is not None and mask.dim() >= 2:
-        mask = part_of(mask, rows, columns)
+        future = torch.zeros_like(hidden, dtype=q.dtype).masked_fill_(hidden, -math.inf)
+        mask = future if mask is None else mask + future
     return original(q, k, v, mask, dropout, False, **options)[0].to(dtype)
 
 

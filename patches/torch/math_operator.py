@@ -49,7 +49,7 @@ def _forward(
 
 def _forward_like(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:
     dropout_p, causal, scale, gqa, _ = settings
-    shape = original(q, k, v, mask, 0.0, causal, **_options(scale, gqa))[0].shape
+    shape = original(q, k, v, mask, 0.0, causal and mask is None, **_options(scale, gqa))[0].shape
     with _disable_current_modes():
         state_bytes = len(_generator(q).get_state()) if dropout_p else 0
     return q.new_empty(shape), torch.empty(state_bytes, dtype=torch.uint8, device="cpu")

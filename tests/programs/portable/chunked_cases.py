@@ -49,6 +49,20 @@ def test_it_matches_the_definition(small_chunks, queries, keys):
         sdpa(*qkv, random(queries + 1, keys))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="it refuses the pair on every device")
+@pytest.mark.parametrize(("queries", "keys"), [(2, 2), (9, 14), (13, 6)])
+def test_a_mask_together_with_is_causal(small_chunks, queries, keys):
+    def both(*x):
+        return sdpa(*x, is_causal=True)
+
+    qkv = random(2, 3, queries, 8), random(2, 3, keys, 8), random(2, 3, keys, 8)
+    for shape in [(queries, keys), (2, 1, 1, keys)]:
+        check(both, lambda *x: defined(*x, is_causal=True), *qkv, random(*shape))
+    if ON_CPU:
+        compiled = torch.compile(both, backend="aot_eager", fullgraph=True, dynamic=False)
+        check(compiled, lambda *x: defined(*x, is_causal=True), *qkv, random(2, 1, 1, keys))
+
+
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="enable_gqa came in 2.5")
 def test_grouped_heads(small_chunks):
     check(lambda *x: sdpa(*x, enable_gqa=True), defined, random(1, 4, 9, 8), random(1, 2, 7, 8), random(1, 2, 7, 8))
