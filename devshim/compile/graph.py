@@ -7,6 +7,7 @@ import copy
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ from devshim.core.logging import place_of, program_frames, shown_name
 # Takes a graph's inputs, and gives its outputs.
 Runner = Callable[..., Sequence[Any]]
 _PLACE = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class Graph:
@@ -91,10 +91,16 @@ class Graph:
         """The line of the graph's first operator, or of the call if all of them are in torch's own layers."""
         for node in self.traced.graph.nodes:
             for path, line, function in _PLACE.findall(node.meta.get("stack_trace") or ""):
-                if node.op.startswith("call") and "wrap" not in function and not path.startswith(_TORCH):
+                if node.op.startswith("call") and "wrap" not in function and not path.startswith(_not_the_programs()):
                     return f"{os.path.basename(shown_name(path))}:{line} in {function}"
         caller = next(program_frames(), None)
         return f"the module called at {os.path.basename(place_of(caller))}" if caller else "a module"
+
+
+def _not_the_programs() -> tuple[str, ...]:
+    """The folders of torch and of devshim, whose plug-ins lie apart in a checkout."""
+    packages = (sys.modules.get(name) for name in ("torch", "devshim", "devshim.patches", "devshim.backends"))
+    return tuple(os.path.dirname(str(package.__file__)) + os.sep for package in packages if package)
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:

@@ -51,7 +51,9 @@ def _is_repeating_the_parent() -> bool:
 
 def _another_rank_has_warned(topic: str) -> bool:
     """The first rank takes a name that Linux frees when it exits. Ranks with another stderr warn for themselves."""
-    is_rank = "RANK" in os.environ or getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+    # A program that starts its own workers may set only the port.
+    is_started_as_rank = "RANK" in os.environ or "MASTER_PORT" in os.environ
+    is_rank = is_started_as_rank or getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
     if not is_rank or sys.platform != "linux":
         return False
     import hashlib

@@ -15,17 +15,18 @@ def test_two_ranks_give_the_gradients_of_one_process(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each rank speaks for itself")
-def test_the_progress_of_a_compilation_is_shown_once_for_a_job(project):
+@pytest.mark.parametrize("variable", ["RANK", "MASTER_PORT"])
+def test_the_progress_of_a_compilation_is_shown_once_for_a_job(project, variable):
     rank = """
         import os, sys
         from devshim.compile import progress
         progress.PATIENCE_SECONDS = 0
         with progress.Progress("f") as shown:
             shown._timer.join()
-        if os.environ["RANK"] == "0":
-            assert os.spawnve(os.P_WAIT, sys.executable, sys.orig_argv, os.environ | {"RANK": "1"}) == 0
+        if not sys.argv[1:]:
+            assert os.spawnv(os.P_WAIT, sys.executable, [*sys.orig_argv, "second"]) == 0
     """
-    result = project.command(sys.executable, project.write("rank.py", rank), env={"RANK": "0"})
+    result = project.command(sys.executable, project.write("rank.py", rank), env={variable: "1"})
     assert result.stderr == "devshim: choosing an engine for f: reading it\n"
 
 
