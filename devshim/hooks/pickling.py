@@ -19,7 +19,6 @@ import torch
 
 from devshim.core.patcher import Patcher
 from devshim.core.state import state
-from devshim.hooks.portable import Package
 
 # For each portable class and function that has been loaded, the module of the real package that has it.
 real_names: dict[Any, str] = {}
@@ -74,9 +73,9 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
 
 
-def _importable(module: str, announces: bool = True) -> contextlib.AbstractContextManager[None]:
-    supplier = state.suppliers.get(module.partition(".")[0])
-    return supplier.if_needed(announces) if isinstance(supplier, Package) else contextlib.nullcontext()
+def _importable(module: str, announces: bool = True) -> Any:
+    if_needed = getattr(state.suppliers.get(module.partition(".")[0]), "if_needed", None)
+    return if_needed(announces) if if_needed else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class _ShardSeeds:
         from torch.utils._python_dispatch import _disable_current_modes
 
         # The operator on the local shard may draw from either.
-        both = torch.default_generator, state.interface.generator
+        both: Any = torch.default_generator, state.interface.generator
         with _disable_current_modes():
             # The dispatcher hands on another object for the same generator.
             source = both[1] if generator is None or generator._cdata == both[0]._cdata else generator
@@ -65,7 +65,7 @@ def _adapt(random: ModuleType, patcher: Patcher) -> None:
 
     def is_rng_supported_mesh(device_mesh: Any) -> bool:
         # A program that never asks for CUDA keeps the numbers that it has without devshim.
-        return (state.cuda_requested and device_mesh.device_type == "cpu") or original(device_mesh)
+        return (state.cuda_requested and device_mesh.device_type == "cpu") or bool(original(device_mesh))
 
     patcher.set(random, "OffsetBasedRNGTracker", _ShardSeeds)
     patcher.on_undo(lambda: setattr(random, "_rng_tracker", None))

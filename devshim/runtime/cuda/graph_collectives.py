@@ -26,7 +26,8 @@ def finished(func: Any, result: Any) -> Any:
     torch.distributed.Work.unbox(work).wait()
     future: Any = torch.futures.Future()
     future.set_result(tree_leaves(values))
-    done = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    done = c10d._create_work_from_future(future).boxed()
     return (*values, done) if values else done
 
 
