@@ -23,6 +23,12 @@ def log(*lines: str) -> None:
         sys.stderr.write("".join(f"devshim: {printable(line)}\n" for line in lines))
 
 
+def log_once_for_ranks(line: str) -> None:
+    """For a line that each rank of a job would print."""
+    if not _another_rank_has_warned(line):
+        log(line)
+
+
 def printable(text: str) -> str:
     """Paths and names come from outside, and must not reach the terminal as control codes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -45,7 +51,9 @@ def _is_repeating_the_parent() -> bool:
 
 def _another_rank_has_warned(topic: str) -> bool:
     """The first rank takes a name that Linux frees when it exits. Ranks with another stderr warn for themselves."""
-    is_rank = "RANK" in os.environ or getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+    # A program that starts its own workers may set only the port.
+    is_started_as_rank = "RANK" in os.environ or "MASTER_PORT" in os.environ
+    is_rank = is_started_as_rank or getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
     if not is_rank or sys.platform != "linux":
         return False
     import hashlib

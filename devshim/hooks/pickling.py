@@ -73,15 +73,16 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
 
 
-def _importable(module: str) -> Any:
-    return getattr(state.suppliers.get(module.partition(".")[0]), "if_needed", contextlib.nullcontext)()
+def _importable(module: str, announces: bool = True) -> Any:
+    if_needed = getattr(state.suppliers.get(module.partition(".")[0]), "if_needed", None)
+    return if_needed(announces) if if_needed else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _under_real_names() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for package in {module.partition(".")[0] for module in real_names.values()}:
-            if isinstance(supplying := _importable(package), contextlib.nullcontext):
+            if isinstance(supplying := _importable(package, announces=False), contextlib.nullcontext):
                 continue  # The real one works, and pickle would find another class under that name.
             stack.enter_context(supplying)
             for portable in (each for each, module in real_names.items() if module.partition(".")[0] == package):

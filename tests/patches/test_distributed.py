@@ -2,6 +2,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+import torch
 from conftest import ROOT, cpu_backend
 from ranks import LOOPBACK, TWO_RANKS
 
@@ -11,6 +12,22 @@ def test_two_ranks_give_the_gradients_of_one_process(project):
     result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", "train.py")
     assert result.stdout == "ok\nok\n"
     assert result.stderr.count("nccl needs NVIDIA GPUs") == (1 if sys.platform == "linux" else 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each rank speaks for itself")
+@pytest.mark.parametrize("variable", ["RANK", "MASTER_PORT"])
+def test_the_progress_of_a_compilation_is_shown_once_for_a_job(project, variable):
+    rank = """
+        import os, sys
+        from devshim.compile import progress
+        progress.PATIENCE_SECONDS = 0
+        with progress.Progress("f") as shown:
+            shown._timer.join()
+        if not sys.argv[1:]:
+            assert os.spawnv(os.P_WAIT, sys.executable, [*sys.orig_argv, "second"]) == 0
+    """
+    result = project.command(sys.executable, project.write("rank.py", rank), env={variable: "1"})
+    assert result.stderr == "devshim: choosing an engine for f: reading it\n"
 
 
 def test_torchrun_counts_devshims_devices(project):
@@ -40,6 +57,13 @@ def test_a_program_that_spawns_one_worker_for_each_gpu(project, backend):
 def test_the_first_fsdp_gives_the_weights_of_one_process(project, ranks):
     result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", ranks, ROOT / "tests/programs/fsdp_ranks.py")
     assert result.stdout == "ok\n" * (2 if ranks == "2" else 1)
+
+
+@cpu_backend
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="it uses the later names of DTensor and fully_shard")
+def test_random_shards_differ_and_a_sharded_step_is_replayed(project):
+    result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", ROOT / "tests/programs/sharded_ranks.py")
+    assert result.stdout == "ok\n" * 2
 
 
 @cpu_backend
