@@ -7,7 +7,7 @@ PROXIED = {
     "torch": set(
         """
         cuda is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype get_device_module get_default_device
-        Stream Event
+        Stream Event accelerator
         """.split()
     ),
     "torch.accelerator": set(

@@ -178,6 +178,8 @@ class _Rewriter:
             for kind in getattr(node.args[1], "elts", node.args[1:]):
                 if isinstance(kind, ast.Attribute) and _HOST_TYPE.fullmatch(tree.imported_name(kind) or ""):
                     self.edits.redirect(kind.value, torch_names.HOST_TYPES)
+        elif tree.is_builtin(function, "hasattr") and text_of(node.args[-1] if node.args else node) == "accelerator":
+            pass  # The proxy supplies it on an old torch, where a program that asks has a way of its own.
         elif tree.is_builtin(function, "getattr", "hasattr") and first and len(node.args) > 1:
             if text_of(node.args[1]) == "cuda" or (tree.imported_name(first) or "").partition(".")[0] == "torch":
                 self.edits.wrap(first, "proxy")

@@ -48,6 +48,10 @@ def install(patcher: Patcher, overrides: Mapping[str, Any], fallback: Substitute
     _proxies.update(
         {name: make_proxy(patcher, sys.modules[name], substitute, True) for name in names if name in sys.modules}
     )
+    for name, value in overrides.items():
+        if isinstance(value, ModuleType):  # One that this torch lacks.
+            owner, _, attribute = name.rpartition(".")
+            vars(_proxies[owner])[attribute] = value
     patcher.on_undo(_proxies.clear)
 
 

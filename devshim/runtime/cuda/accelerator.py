@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,11 +28,17 @@ _IN_CUDA = {
 def overrides(cuda: Mapping[str, Any]) -> dict[str, Any]:
     """By their full names. `cuda` has the program's `torch.cuda`."""
     values = {**cuda, "current_accelerator": _current_accelerator}
-    names = [name for name in PROXIED["torch.accelerator"] if hasattr(getattr(torch, "accelerator", None), name)]
-    return {f"torch.accelerator.{name}": values[_IN_CUDA.get(name, name)] for name in names} | {
+    members = {name: values[_IN_CUDA.get(name, name)] for name in PROXIED["torch.accelerator"]}
+    found: dict[str, Any] = {
         "torch.Stream": _for_any_device(torch.Stream, streams.Stream),
         "torch.Event": _for_any_device(torch.Event, streams.Event),
     }
+    if real := getattr(torch, "accelerator", None):
+        return found | {f"torch.accelerator.{name}": value for name, value in members.items() if hasattr(real, name)}
+    # It came with torch 2.6, and torch-directml pins an older one. `hasattr(torch, "accelerator")` stays False.
+    supplied = ModuleType("torch.accelerator")
+    vars(supplied).update(members)
+    return found | {"torch.accelerator": supplied}
 
 
 def _for_any_device(real: type, stand_in: type) -> type:

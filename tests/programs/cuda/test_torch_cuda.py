@@ -187,11 +187,16 @@ def test_reading_a_value_during_capture_is_an_error():
         torch.ones(2).cuda().sum().item()
 
 
-@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch has no torch.accelerator")
-def test_torch_accelerator_is_the_same_gpu():
-    from torch.accelerator import device_count
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch has no torch.accelerator to import")
+def test_names_can_be_imported_from_torch_accelerator():
+    from torch.accelerator import device_count, is_available
 
-    assert torch.accelerator.is_available() and device_count() == torch.cuda.device_count()
+    assert is_available() and device_count() == torch.cuda.device_count()
+
+
+def test_torch_accelerator_is_the_same_gpu():
+    assert hasattr(torch, "accelerator") == (torch.__version__ >= "2.6")
+    assert torch.accelerator.is_available() and torch.accelerator.device_count() == torch.cuda.device_count()
     device = torch.accelerator.current_accelerator()
     assert device.type == "cuda" and torch.ones(1, device=device).is_cuda
     torch.accelerator.set_device_index(1)
