@@ -69,8 +69,8 @@ class Settings:
     seed: int = 0
     samples: int = 4
     # "plain", "views" (inputs are strided parts of larger tensors), "inplace" (on such a view), "out",
-    # "aliased" (the result goes into an operand), "extremes" (NaN, infinity and zero) or "huge"
-    # (finite numbers from all of float32's range).
+    # "aliased" (the result goes into an operand), "volumes" (five dimensions), "extremes" (NaN, infinity and zero) or
+    # "huge" (finite numbers from all of float32's range).
     form: str = "plain"
 
 
@@ -132,11 +132,29 @@ def _samples(op, settings):
     samples = chooser.sample(samples, min(len(samples), settings.samples or len(samples)))
     if _full_name(op) in GENERATORS and dtype.is_floating_point:
         samples += [generate(_full_name(op), chooser, dtype) for _ in range(4 * settings.samples or 16)]
+    if settings.form == "volumes":
+        return [_as_volumes(sample) for sample in samples if _has_few_dimensions(sample.input)]
     if settings.form in SPOILERS:
         samples = [sample for sample in samples if _takes_extremes(op, sample, settings.form)]
         spoiled = [_spoiled(op, sample, *spoiler) for sample in samples for spoiler in SPOILERS[settings.form]]
         return spoiled + (_every_number(op, samples[0], SPOILERS[settings.form][0][0], dtype) if samples else [])
     return samples
+
+
+def _has_few_dimensions(value):
+    return isinstance(value, torch.Tensor) and not value.is_sparse and 0 < value.dim() < 5 and value.numel() < 1000
+
+
+def _as_volumes(sample):
+    """The input, and each tensor with as many dimensions, becomes a batch of two."""
+
+    def deepen(value):
+        if not _has_few_dimensions(value) or value.dim() != sample.input.dim():
+            return value
+        batch = value.detach().expand(2, *[1] * (4 - value.dim()), *value.shape)
+        return batch.contiguous().requires_grad_(value.requires_grad)
+
+    return sample.transform(deepen)
 
 
 def _may_overwrite_operands(op):

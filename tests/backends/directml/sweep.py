@@ -7,6 +7,7 @@ plain           as the database has them
 views, inplace  strided parts of larger tensors, read or written in place
 out             with `out=`
 aliased         with the result written into an operand, as in `x -= x`
+volumes         with five dimensions, as in 3-D networks
 extremes        with NaN, infinity and zero, and no gradients; in norms and resizing, NaN and infinity count as equal
 huge            with numbers from all of float32's range, for operators that do not sum
 """
@@ -20,7 +21,7 @@ import subprocess
 import sys
 import threading
 
-FORMS = ["plain", "views", "inplace", "out", "aliased", "extremes", "huge"]
+FORMS = ["plain", "views", "inplace", "out", "aliased", "volumes", "extremes", "huge"]
 MIN_RIGHT = 0.98
 # Importing the database is the slowest step.
 SECONDS_TO_ANSWER = 600
@@ -65,7 +66,8 @@ def lines_of(worker):
 def results():
     start = 0
     while True:
-        command = [sys.executable, "-m", "devshim", "run", *sys.argv, "--worker-from", str(start)]
+        # After a "--" the option would pass for an operator, and each worker would start another.
+        command = [sys.executable, "-m", "devshim", "run", sys.argv[0], "--worker-from", str(start), *sys.argv[1:]]
         pending, output = None, []
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, text=True, errors="replace", **pipes) as worker:

@@ -78,6 +78,8 @@ def test_timm(on_device):
     images = [(torch.randint(255, (3, 32, 32), dtype=torch.uint8).numpy(), 1) for _ in range(4)]
     rows = torch.utils.data.DataLoader(images, 4, collate_fn=timm.data.loader.fast_collate)
     optimizer, scaler = timm.optim.create_optimizer_v2(model, "adamw", 1e-3), timm.utils.NativeScaler()
+    # In real float16 the first scales overflow, and their steps are skipped.
+    scaler.load_state_dict(scaler.state_dict() | {"scale": 64.0})
     average, losses = timm.utils.ModelEmaV2(model), []
     for _ in range(3):
         for x, y in timm.data.loader.PrefetchLoader(rows):
