@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ def install(patcher: Patcher) -> None:
     finder.after_import("torch._dynamo", lambda dynamo: _compile_nothing(patcher, dynamo), patcher)
     if sys.platform == "win32":
         _meet_without_libuv(patcher)
+        finder.after_import("torch._dynamo", lambda dynamo: _inline_by_windows_paths(patcher, dynamo), patcher)
 
 
 def unfuse_transformer_layers(patcher: Patcher) -> None:
@@ -70,6 +72,17 @@ def _unfuse(patcher: Patcher, optimizer: type) -> None:
 def _compile_nothing(patcher: Patcher, dynamo: ModuleType) -> None:
     before, dynamo.config.disable = dynamo.config.disable, True
     patcher.on_undo(lambda: setattr(dynamo.config, "disable", before))
+
+
+def _inline_by_windows_paths(patcher: Patcher, dynamo: ModuleType) -> None:
+    """torch 2.4.1 lists the modules that Dynamo may trace with forward slashes, so even `x.shape == y.shape` fails."""
+
+    def with_backslashes(list_paths: Any) -> set[str]:
+        return {spelling for path in list_paths() for spelling in (path, path.replace("/", "\\"))}
+
+    for name in ("get_mod_inlinelist", "get_legacy_mod_inlinelist"):
+        uncached = getattr(dynamo.trace_rules, name).__wrapped__
+        patcher.set(dynamo.trace_rules, name, functools.cache(functools.partial(with_backslashes, uncached)))
 
 
 def _meet_without_libuv(patcher: Patcher) -> None:

@@ -20,6 +20,18 @@ def x():
     return torch.randn(2, 2, 4, 4).cuda()
 
 
+def test_a_module_that_compares_shapes_is_compiled(x):
+    class Checked(nn.Linear):
+        def forward(self, x):
+            assert x.shape[2:] == (4, 4)
+            return super().forward(x)
+
+    model, before = Checked(4, 2).cuda().eval(), len(devshim.routes())
+    with torch.no_grad():
+        assert_same(torch.compile(model)(x), model(x))
+    assert [route.engine for route in devshim.routes()[before:]] == ["onnxruntime"]
+
+
 def test_inference_runs_on_onnxruntimes_directml_provider_and_sees_each_write(x, monkeypatch):
     import onnxruntime
 
