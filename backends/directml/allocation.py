@@ -88,10 +88,11 @@ def _empty(size: Sequence[int], dtype: torch.dtype | None = None, **options: Any
 def _allocate(size: Sequence[int], stride: Sequence[int] | None, dtype: torch.dtype | None) -> Tensor:
     if _before_first_allocation:
         _prepare()
-    dtype = stored_dtype(dtype or torch.get_default_dtype())
+    if dtype not in device.DTYPES:
+        dtype = stored_dtype(dtype or torch.get_default_dtype())
     # A copy into an int64 tensor is exact only if that is contiguous.
     if stride is None or dtype is torch.int64:
-        stride = contiguous_strides(size)
+        stride = contiguous_strides(tuple(size))
     if dtype not in device.DTYPES or len(size) > device.MAX_STORED_DIMENSIONS:
         return HostTensor(raw.allocate(_Key.CPU, size, stride, dtype=dtype))
     if size and min(size) < 0:
@@ -108,7 +109,7 @@ def _resize_(tensor: Tensor, size: Sequence[int], memory_format: Any = None) -> 
         return tensor
     count, before = math.prod(size), tensor.numel()
     if 0 < count <= before and tensor.is_contiguous():
-        return _set_(tensor, tensor.as_strided(size, contiguous_strides(size)))
+        return _set_(tensor, tensor.as_strided(size, contiguous_strides(tuple(size))))
     resized = _allocate(size, None, tensor.dtype)
     if kept := min(count, before):
         resized.view(-1)[:kept] = tensor.reshape(-1)[:kept]

@@ -38,6 +38,10 @@ def holds(tensor: torch.Tensor) -> bool:
     return not is_cpu(tensor) and _device_of(tensor).type == TYPE
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def without_autocast() -> Any:
     """A context for products that must stay in the type that they are given."""
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)

@@ -30,6 +30,20 @@ def casts_are_exact() -> bool:
         return torch.equal(raw.copy(narrow, torch.empty_like(host, dtype=torch.float16)), host.half())
 
 
+@functools.cache
+def arithmetic_is_exact() -> bool:
+    """The same for its float16 sums, products and quotients."""
+    left = torch.linspace(-65000, 65000, 64, dtype=torch.float32, device=device.CPU).half()
+    right = torch.logspace(-1, 4.5, 64, dtype=torch.float32, device=device.CPU).half()
+    with device.inside_kernel:
+        operands = [raw.copy(host, raw.empty(host.shape, torch.float16)) for host in (left, right)]
+        for name in ("add", "mul", "div"):
+            result = raw.kernel(getattr(device.aten, name).out)(*operands, out=raw.empty(left.shape, torch.float16))
+            if not torch.equal(raw.copy(result, torch.empty_like(left)), getattr(torch, name)(left, right)):
+                return False
+    return True
+
+
 def ready_to_cast(wide: Tensor) -> Tensor:
     """A contiguous float32 tensor, as one that DirectML's cast takes to the nearest float16."""
     if casts_are_exact():

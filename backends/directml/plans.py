@@ -13,7 +13,7 @@ from devshim.runtime.fallback.calls import Call
 from devshim.runtime.fallback.repairs import Repair, deliver, repaired
 from devshim.runtime.signatures import Signature
 
-from .device import KEY, inside_kernel, is_cpu
+from .device import KEY, inside_kernel, is_cpu, is_in_backward
 from .repairs.common import LARGEST_EXACT_INTEGER, WRITES_TO_OPERAND
 from .storages import share_memory
 
@@ -36,7 +36,7 @@ def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -
     writes_first = bool(signature.results) and not signature.outs
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        key = (*_describe(args, scales), *kwargs, *_describe(kwargs.values(), scales))
+        key = (is_in_backward(), *kwargs, *_describe((*args, *kwargs.values()), scales))
         plan = plans.get(key)
         if plan is None:
             if len(plans) >= _MAX_PLANS:
@@ -56,14 +56,14 @@ def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -
 
 
 def _describe(values: Iterable[Any], scales: bool) -> list[Any]:
-    """All that a row may ask of the arguments, unless it is volatile."""
+    """All that a row may ask of the arguments, unless it is volatile. It may also ask `is_in_backward`."""
     described: list[Any] = []
     for value in values:
         kind = type(value)
         if isinstance(value, Tensor):
             described.append((value.dtype, value.shape, value.stride(), is_cpu(value)))
         elif kind is list:
-            described.append(tuple(_describe(value, scales)))
+            described.append(tuple(value if value and type(value[0]) is int else _describe(value, scales)))
         elif kind is float and scales:
             described.append((kind, value == 1, abs(value) > LARGEST_EXACT_INTEGER))
         else:

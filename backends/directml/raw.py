@@ -23,17 +23,18 @@ def kernel(operator: Any) -> Callable[..., Tensor]:
     return functools.partial(operator._op_dk, KEY)
 
 
-def contiguous_strides(size: Sequence[int]) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def contiguous_strides(size: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [], 1
     for length in reversed(size):
         strides.append(step)
         step *= length or 1
-    return strides[::-1]
+    return tuple(reversed(strides))
 
 
 def empty(size: Sequence[int], dtype: torch.dtype = torch.float32, stride: Sequence[int] | None = None) -> Tensor:
     try:
-        stride = contiguous_strides(size) if stride is None else stride
+        stride = contiguous_strides(tuple(size)) if stride is None else stride
         return allocate(KEY, size, stride, dtype=dtype, device=device.current())  # type: ignore[no-any-return]
     except RuntimeError as error:
         if "Could not allocate tensor" not in str(error):

@@ -12,9 +12,11 @@ from devshim.runtime.signatures import Signature
 from . import (
     accumulation,
     angles,
+    batch_norm,
     common,
     composites,
     convolution,
+    foreach,
     indexing,
     layers,
     loss_scaling,
@@ -40,13 +42,18 @@ _KINDS = (
     matmul,
     pooling,
     layers,
+    batch_norm,
     loss_scaling,
 )
 TABLE = [repair for module in _KINDS for repair in module.REPAIRS]
 # Kernels in place of DirectML's, or of torch's composite ones. Most are for views, whose storage DirectML hides.
-REPLACEMENTS = shapes.REPLACEMENTS | rows.REPLACEMENTS
+REPLACEMENTS = shapes.REPLACEMENTS | rows.REPLACEMENTS | foreach.REPLACEMENTS
 # Kernels above autograd, which then derives the backward pass from the operators that they call.
-DIFFERENTIABLE = recurrent.KERNELS | convolution.KERNELS | composites.KERNELS | matmul.KERNELS | pooling.KERNELS
+DIFFERENTIABLE = {
+    name: kernel
+    for module in (recurrent, convolution, composites, batch_norm, matmul, pooling)
+    for name, kernel in module.KERNELS.items()
+}
 # No call gets to DirectML's kernel, so the repair takes its place, where tensors on the CPU do not meet it.
 ALWAYS_REPLACED = frozenset(
     """

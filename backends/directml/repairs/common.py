@@ -13,7 +13,7 @@ from devshim.runtime.fallback.host import on_host
 from devshim.runtime.fallback.repairs import Repair
 from devshim.runtime.signatures import Signature
 
-from .. import device, transfer
+from .. import device, float16, transfer
 from ..allocation import stored_dtype
 from ..device import FLOATS, INTEGERS
 from ..storages import share_memory
@@ -87,6 +87,8 @@ def last(signature: Signature, family: str) -> list[Repair]:
     if signature.scalars:
         rows.append(_LARGE_SCALAR)
     rows.append(_FLOAT16_SCALAR if family in _SOUND_IN_FLOAT16 else _FLOAT16)
+    if family in ("add", "sub", "mul", "div"):
+        rows.append(_FLOAT16_GRADIENT)
     return rows
 
 
@@ -275,6 +277,11 @@ def _scales_float16(call: Call) -> bool:
     return scales and _has_float16(call) and (not call.inputs or any(number != 1 for number in _numbers(call)))
 
 
+def _rounds_gradient_badly(call: Call) -> bool:
+    """The bias adds up where a gradient's terms cancel, and GradScaler counts on an overflow to give infinity."""
+    return _has_float16(call) and device.is_in_backward() and not float16.arithmetic_is_exact()
+
+
 _WRITES_TO_HOST = Repair("", "it writes to a tensor on the CPU", lambda c: any(out.is_cpu for out in c.outputs))
 _HOST_INPUT = Repair(
     "", "a CPU scalar or index is refused", lambda c: any(tensor.is_cpu for tensor in c.inputs), _upload_inputs
@@ -309,3 +316,4 @@ _LARGE_SCALAR = Repair(
 )
 _FLOAT16 = Repair("", "float16 is summed in float16", _has_float16, in_float32)
 _FLOAT16_SCALAR = Repair("", "a number is rounded to float16 first", _scales_float16, in_float32)
+_FLOAT16_GRADIENT = Repair("", "float16 is rounded toward zero", _rounds_gradient_badly, in_float32)

@@ -51,15 +51,17 @@ def _attention(
     return result.half() if is_half else result
 
 
-def _batch_norm(input: Tensor, *args: Any) -> Any:
-    """torch reads the number of channels of a tensor of shape (0,) from memory that it has not set."""
-    normalise = aten.batch_norm.default.decompose
-    return normalise(input[:, None], *args)[:, 0] if input.shape == (0,) else normalise(input, *args)
-
-
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """torch would call a fused kernel, which DirectML lacks."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def silu_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    """torch's would take twice the operators."""
+    wide = x.float()
+    gate = torch.sigmoid(wide)
+    result: Tensor = gradient * (gate + aten.sigmoid_backward.default(wide, gate))
+    return result.to(torch.result_type(gradient, x))
 
 
 def _computed_and_stored(operator: Any, outs: list[str], /, *args: Any, **kwargs: Any) -> Any:
@@ -71,8 +73,8 @@ def _computed_and_stored(operator: Any, outs: list[str], /, *args: Any, **kwargs
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _attention,
-    "batch_norm": _batch_norm,
     "_weight_norm": _weight_norm,
+    "silu_backward": silu_backward,
     "diag.out": functools.partial(_computed_and_stored, torch.diag, ["out"]),
     "matmul.out": functools.partial(_computed_and_stored, torch.matmul, ["out"]),
     "nanmean.out": functools.partial(_computed_and_stored, aten.nanmean.default, ["out"]),

@@ -42,6 +42,9 @@ class _Settings(NamedTuple):
     groups: int
 
 
+_TRANSPOSED = _Settings._fields.index("transposed")
+
+
 def _convolve_volumes(input: Tensor, weight: Tensor, bias: Tensor | None, settings: _Settings) -> Tensor:
     stride, padding, dilation, transposed, output_padding, groups = settings
     taps = weight.size(2)
@@ -77,7 +80,7 @@ def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, set
 
 
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *given: Any) -> Any:
-    if weight.dim() < 5 and not _Settings(*given).transposed:
+    if weight.dim() < 5 and not given[_TRANSPOSED]:
         return _original(input, weight, bias, *given)
     settings = _Settings._make(per_dimension(x, weight.dim() - 2) if isinstance(x, list) else x for x in given)
     if weight.dim() == 5 and input.numel():

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from devshim.core import events
 from devshim.runtime.fallback.calls import Call, map_tensors
 
-from ..device import FLOATS
+from ..device import FLOATS, holds, is_in_backward
 
 MISSING = "DirectML has no kernel for it"
 
@@ -23,6 +24,17 @@ def floats(call: Call) -> bool:
 def numbers(call: Call) -> bool:
     """The same, with integers allowed."""
     return all(tensor.dtype is not torch.bool and tensor.numel() and not tensor.is_cpu for tensor in call.inputs)
+
+
+def is_plain(tensor: Any, dtype: torch.dtype) -> bool:
+    """Whether it is a contiguous tensor of DirectML's own, of this dtype."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype is dtype and tensor.is_contiguous() and holds(tensor)
+
+
+def is_inference() -> bool:
+    """Whether a layer may go straight to DirectML: no autograd, mode, transform or profile needs its operators."""
+    is_intercepted = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return not (torch.is_grad_enabled() or is_in_backward() or is_intercepted or events.listener is not None)
 
 
 def from_front(dim: int, tensor: Tensor) -> int:
@@ -41,3 +53,11 @@ def as_batch(call: Call) -> Any:
     """Call the operator on a batch of one."""
     result = call.again(**{name: call.arguments[name][None] for name in call.signature.tensors})
     return map_tensors(lambda batch: batch[0], result)
+
+
+def wanted_gradients(call: Call, like: list[Tensor | None], *gradients: Any) -> tuple[Tensor | None, ...]:
+    """Compute those that `output_mask` asks for."""
+    return tuple(
+        gradient().to((call.input if model is None else model).dtype) if asked else None
+        for gradient, model, asked in zip(gradients, like, call.output_mask, strict=True)
+    )

@@ -10,9 +10,8 @@ from torch import Tensor
 from devshim.runtime.fallback.calls import Call, run_original
 from devshim.runtime.fallback.repairs import Repair
 
-from .. import raw
 from ..device import aten
-from .helpers import MISSING, floats
+from .helpers import MISSING, floats, wanted_gradients
 
 _NONE, _MEAN = 0, 1
 
@@ -21,14 +20,6 @@ def _gradient_of_standardising(gradient: Tensor, standardised: Tensor, rstd: Ten
     """For y = (x - mean) * rstd, with both statistics taken over `dims`."""
     along = (gradient * standardised).mean(dims, keepdim=True)
     return (gradient - gradient.mean(dims, keepdim=True) - standardised * along) * rstd
-
-
-def _wanted(call: Call, like: list[Tensor | None], *gradients: Any) -> tuple[Tensor | None, ...]:
-    """Compute the gradients that `output_mask` asks for."""
-    return tuple(
-        gradient().to((call.input if model is None else model).dtype) if asked else None
-        for gradient, model, asked in zip(gradients, like, call.output_mask, strict=True)
-    )
 
 
 def _layer_norm_of_rows(call: Call) -> tuple[Tensor, ...]:
@@ -45,7 +36,7 @@ def _layer_norm_backward(call: Call) -> Any:
     gradient, rstd = call.grad_out.float().reshape(rows, -1), call.rstd.float().reshape(rows, 1)
     standardised = (call.input.float().reshape(rows, -1) - call.mean.reshape(rows, 1)) * rstd
     scaled = gradient if call.weight is None else gradient * call.weight.flatten()
-    return _wanted(
+    return wanted_gradients(
         call,
         [call.input, call.weight, call.bias],
         lambda: _gradient_of_standardising(scaled, standardised, rstd, [1]).view(call.input.shape),
@@ -55,38 +46,24 @@ def _layer_norm_backward(call: Call) -> Any:
 
 
 def _group_norm_backward(call: Call) -> Any:
-    by_group, by_channel = (call.N, call.group, -1), (call.N, call.C, -1)
-    gradient, rstd = call.grad_out.float().reshape(by_channel), call.rstd.float().reshape(by_group)
-    standardised = (call.input.float().reshape(by_group) - call.mean.reshape(by_group)) * rstd
-    scaled = (gradient if call.weight is None else gradient * call.weight[:, None]).reshape(by_group)
-    return _wanted(
+    """For the input's gradient, each group is a row of a layer norm."""
+    by_channel, count = (call.N, call.C, -1), call.N * call.group
+    gradient, rows = call.grad_out.float().reshape(by_channel), call.input.float().reshape(count, -1)
+    mean, rstd = (statistic.float().reshape(count, 1) for statistic in (call.mean, call.rstd))
+
+    def of_input() -> Any:
+        scaled = gradient if call.weight is None else gradient * call.weight.unsqueeze(1)
+        ones = rows.new_ones(rows.size(1))
+        return aten.native_layer_norm_backward.default(
+            scaled.reshape(rows.shape), rows, ones.shape, mean, rstd, ones, ones, [True] * 3
+        )[0].view(call.input.shape)
+
+    return wanted_gradients(
         call,
         [call.input, call.weight, call.weight],
-        lambda: _gradient_of_standardising(scaled, standardised, rstd, [2]).reshape(call.input.shape),
-        lambda: (gradient * standardised.reshape(by_channel)).sum([0, 2]),
+        of_input,
+        lambda: (gradient * ((rows - mean) * rstd).reshape(by_channel)).sum([0, 2]),
         lambda: gradient.sum([0, 2]),
-    )
-
-
-def _one_channel_batch_norm(call: Call) -> Any:
-    first, *per_channel = call.run_original()
-    return first, *(part if part is None or part.dim() else part.view(1) for part in per_channel)
-
-
-def _frozen_batch_norm(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    result, mean, _ = call.run_original()
-    return result, raw.empty([0], mean.dtype), raw.empty([0], mean.dtype)
-
-
-def _frozen_batch_norm_backward(call: Call) -> Any:
-    by_channel, others = [-1] + [1] * (call.input.dim() - 2), [0, *range(2, call.input.dim())]
-    gradient, rstd = call.grad_out.float(), torch.rsqrt(call.running_var.float() + call.eps)
-    return _wanted(
-        call,
-        [call.input, call.weight, call.weight],
-        lambda: gradient * (rstd if call.weight is None else rstd * call.weight).view(by_channel),
-        lambda: (gradient * (call.input - call.running_mean.view(by_channel))).sum(others) * rstd,
-        lambda: gradient.sum(others),
     )
 
 
@@ -133,7 +110,6 @@ def _mse_loss_backward(call: Call) -> Tensor:
 
 
 REPAIRS = [
-    Repair("native_batch_norm", "out= gets the wrong shape", lambda c: c.outputs),
     Repair("native_layer_norm", "more than 4 dimensions are refused", lambda c: c.input.dim() > 4, _layer_norm_of_rows),
     Repair(
         "native_layer_norm_backward",
@@ -142,22 +118,11 @@ REPAIRS = [
         _layer_norm_backward,
     ),
     Repair("native_group_norm_backward", MISSING, floats, _group_norm_backward),
-    Repair("native_batch_norm", "it returns statistics in eval mode", lambda c: not c.training, _frozen_batch_norm),
-    Repair(
-        "native_batch_norm_backward", "it needs them in eval mode", lambda c: not c.train, _frozen_batch_norm_backward
-    ),
-    Repair("native_batch_norm_backward", "empty tensors raise or crash", lambda c: not c.input.numel()),
     Repair(
         "smooth_l1_loss_backward",
         "only the first incoming gradient is used",
         lambda c: c.reduction == _NONE,
         _smooth_l1_loss_backward,  # Wine?
-    ),
-    Repair(
-        "native_batch_norm native_batch_norm_backward",
-        "one channel gives the wrong shape",
-        lambda c: c.input.size(1) == 1,
-        _one_channel_batch_norm,
     ),
     Repair("nll_loss_forward nll_loss2d_forward", "it returns freed memory, or wrong values", None, _nll_loss),
     Repair("nll_loss_backward nll_loss2d_backward", "it raises, or gives wrong values", None, _nll_loss_backward),

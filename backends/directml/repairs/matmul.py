@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,34 @@ from torch import Tensor
 from devshim.runtime.fallback.calls import Call, map_tensors
 from devshim.runtime.fallback.repairs import Repair
 
-from ..device import without_autocast
+from .. import raw
+from ..device import FLOATS, MAX_DIMENSIONS, aten, inside_kernel, is_in_backward, without_autocast
 from ..raw import constant
-from .helpers import MISSING, floats
+from ..tensor_subclasses import dml_view
+from .helpers import MISSING, floats, is_inference, is_plain
+
+_composite_linear = functools.partial(aten.linear.default._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def _are_fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    dtype = x.dtype
+    if not (dtype in FLOATS and is_plain(x, dtype) and is_plain(weight, dtype) and x.numel() and weight.numel()):
+        return False
+    shapes_agree = weight.dim() == 2 and x.dim() <= MAX_DIMENSIONS and x.shape[-1:] == weight.shape[1:]
+    return shapes_agree and (bias is None or (is_plain(bias, dtype) and bias.shape == weight.shape[:1]))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """torch's own would cross into Python for the product, its result and each of three views."""
+    if not (is_inference() and _are_fit(x, weight, bias)):
+        return _composite_linear(x, weight, bias)
+    outputs, inputs = weight.shape
+    rows, shape = x.numel() // inputs, (*x.shape[:-1], outputs)
+    operands = dml_view(x, (rows, inputs), (inputs, 1)), dml_view(weight, (inputs, outputs), (1, inputs))
+    out = raw.empty((rows, outputs), x.dtype)
+    with inside_kernel:
+        result = raw.mm(*operands, out=out) if bias is None else raw.addmm(bias, *operands, out=out)
+    return dml_view(result, shape, raw.contiguous_strides(shape))
 
 
 def _addmv(call: Call) -> Tensor:
@@ -32,7 +58,7 @@ def _scaled_sum(call: Call, product: Tensor) -> Tensor:
 
 
 def _is_float16_gradient(call: Call) -> bool:
-    return call.inputs[0].dtype is torch.float16 and torch._C._current_graph_task_id() != -1
+    return call.inputs[0].dtype is torch.float16 and is_in_backward()
 
 
 def _overflowing(product: Tensor) -> Tensor:
@@ -66,7 +92,7 @@ def _scaled_mm(
     return product.to(dtype), peak
 
 
-KERNELS: dict[str, Callable[..., Any]] = {"_scaled_mm": _scaled_mm}
+KERNELS: dict[str, Callable[..., Any]] = {"_scaled_mm": _scaled_mm, "linear": _linear}
 
 REPAIRS = [
     # The CPU then raises torch's own error.
@@ -76,7 +102,6 @@ REPAIRS = [
         "a float16 overflow gives the largest number",
         _is_float16_gradient,
         lambda c: map_tensors(_overflowing, c.run_original()),
-        is_volatile=True,
     ),
     Repair("addmv", MISSING, floats, _addmv),
     Repair("addbmm", MISSING, floats, _addbmm),

@@ -16,6 +16,7 @@ from devshim.runtime.fallback.repairs import Repair
 from .. import raw
 from ..device import aten
 from .common import LARGEST_EXACT_INTEGER
+from .composites import silu_backward
 from .helpers import MISSING, floats, numbers
 
 _32_BITS = "it computes int64 in 32 bits"
@@ -38,11 +39,6 @@ def _lerp(call: Call) -> Tensor:
     return torch.add(end, step, alpha=weight - 1, out=call.out)
 
 
-def _silu_backward(call: Call) -> Tensor:
-    gate = torch.sigmoid(call.self)
-    return call.grad_output * (gate + aten.sigmoid_backward(call.self, gate))  # type: ignore[no-any-return]
-
-
 def _elu(call: Call) -> Tensor:
     negative = torch.expm1(call.self * call.input_scale) * (call.alpha * call.scale)
     return torch.where(call.self > 0, call.self * call.scale, negative)
@@ -63,6 +59,20 @@ def _nan_to_num(call: Call) -> Tensor:
 
 def _rsub(call: Call) -> Tensor:
     return torch.neg(call.self * call.alpha) + call.other  # type: ignore[no-any-return]
+
+
+def _scaled_sum(call: Call) -> Tensor:
+    factor = -call.alpha if call.signature.name.startswith("sub") else call.alpha
+    return torch.add(call.self, call.other * factor, out=call.out)
+
+
+def _scaled_term(call: Call) -> Tensor:
+    combine = torch.mul if call.signature.name.startswith("addcmul") else torch.div
+    return torch.add(call.self, combine(call.tensor1, call.tensor2), alpha=call.value, out=call.out)
+
+
+def _has_float32_factor(call: Call) -> bool:
+    return call.arguments.get("alpha", call.get("value")) != 1 and call.out.dtype is torch.float32
 
 
 def _clamp(call: Call) -> Tensor:
@@ -216,6 +226,8 @@ REPAIRS = [
     Repair("neg", _32_BITS, _is_int64, lambda c: c.self * -1),  # Wine?
     Repair("sub", _32_BITS, _is_int64, lambda c: c.self + c.other * -c.alpha),  # Wine?
     Repair("add", _32_BITS, lambda c: c.alpha != 1 and _is_int64(c), lambda c: c.self + c.other * c.alpha),
+    Repair("add sub", "a tiny factor is taken for 0, and others overflow too soon", _has_float32_factor, _scaled_sum),
+    Repair("addcmul addcdiv", "a tiny factor is taken for 0", _has_float32_factor, _scaled_term),
     Repair("eq ne lt le gt ge", _32_BITS, lambda c: len(c.inputs) == 1 and _is_int64(c), _compare_with_tensor),
     Repair("lt le gt ge", "bit 31 of an int64 is taken for a sign", _is_int64, _order_by_difference),  # Wine?
     Repair("maximum minimum", "bit 31 of an int64 is taken for a sign", _is_int64, _extreme),  # Wine?
@@ -227,7 +239,7 @@ REPAIRS = [
     Repair("_prelu_kernel_backward", "it gives wrong gradients", floats, _prelu_backward),
     Repair("native_dropout_backward", "a bool mask gives wrong values", None, _dropout_backward),
     Repair("lerp", MISSING, floats, _lerp),
-    Repair("silu_backward", MISSING, floats, _silu_backward),
+    Repair("silu_backward", MISSING, floats, lambda c: silu_backward(c.grad_output, c.self)),
     Repair("elu", MISSING, floats, _elu),
     Repair("elu_backward", MISSING, floats, _elu_backward),
     Repair("nan_to_num", MISSING, floats, _nan_to_num),

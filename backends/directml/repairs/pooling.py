@@ -164,7 +164,7 @@ def _max_pool(call: Call) -> tuple[Tensor, Tensor]:
     if not _wants_indices.active:
         return values, indices
     indices = indices + _plane_offsets(*values.shape[:2], call.self.shape[-2:].numel())
-    return values, torch.where(mark == zero, indices, (mark.abs() - 1).long())
+    return values, torch.where(mark == zero, indices, (mark.abs() + constant(-1)).long())
 
 
 def _max_pool_without_indices(images: Tensor, *settings: Any) -> Any:
@@ -185,6 +185,20 @@ def _max_pool_backward(call: Call) -> Tensor:
     gradient = call.grad_output.float()
     to_numbers = backward(torch.where(is_number, gradient, zero), call.self.float(), *settings)
     return (to_numbers + backward(torch.where(is_number, zero, gradient), marks, *settings)).to(call.self.dtype)  # type: ignore[no-any-return]
+
+
+def _has_separate_windows(call: Call) -> bool:
+    sizes, strides = (per_dimension(each, 2) for each in (call.kernel_size, call.stride or call.kernel_size))
+    return call.self.is_floating_point() and all(size <= stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def _scatter_to_maxima(call: Call) -> Tensor:
+    """No pixel is the maximum of two windows, so nothing needs adding up."""
+    planes = call.self.shape[:2].numel()
+    zeros = call.self.new_zeros(planes, call.self.shape[2:].numel())
+    indices, gradient = call.indices.view(planes, -1), call.grad_output.view(planes, -1)
+    result: Tensor = run_original(aten.scatter.src_out, zeros, 1, indices, gradient, out=torch.empty_like(zeros))
+    return result.view(call.self.shape)
 
 
 def _nearest_1d(call: Call) -> Tensor:
@@ -229,6 +243,7 @@ REPAIRS = [
     Repair(_MAXIMA, "ceil_mode is ignored", lambda c: c.ceil_mode and _has_partial_window(c)),
     Repair(_MAXIMA, "it needs a batch", lambda c: c.self.dim() == 3, as_batch),
     Repair("max_pool2d_with_indices", "NaN and -inf are lost, and indices span the batch", floats, _max_pool),
+    Repair("max_pool2d_with_indices_backward", "NaN and -inf are lost", _has_separate_windows, _scatter_to_maxima),
     Repair(
         "max_pool2d_with_indices_backward",
         "NaN and -inf are lost",

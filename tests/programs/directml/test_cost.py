@@ -10,10 +10,17 @@ from devshim.backends.directml import rowwise
 from devshim.runtime.fallback import counter
 
 # Stock torch-directml's, by benchmarks/directml_steps.py.
-STOCK_OPERATORS = {"gpt_training": 902, "gpt_token": 104, "resnet_inference": 69, "unet_inference": 36}
+STOCK_OPERATORS = {
+    "gpt_training": 902,
+    "gpt_token": 104,
+    "resnet_training": 994,
+    "resnet_inference": 69,
+    "unet_training": 328,
+    "unet_inference": 36,
+}
 
 
-@pytest.mark.parametrize("make", [make for make in STEPS if make.__name__ in STOCK_OPERATORS])
+@pytest.mark.parametrize("make", STEPS)
 def test_a_step_issues_little_more_than_stock(make, count):
     counts = count(make("cuda"))
     assert 0 < counts.operators <= 1.3 * STOCK_OPERATORS[make.__name__] and counts.waits <= 3 and not counter.counts

@@ -29,6 +29,31 @@ def test_a_driver_that_rounds_by_itself_gets_one_operator(monkeypatch, count):
     assert count(torch.ones(4).cuda().half).operators == 1
 
 
+@pytest.mark.parametrize("combine", [torch.add, torch.sub, torch.mul, torch.div])
+def test_arithmetic_in_a_backward_pass_rounds_to_the_nearest_and_overflows(combine):
+    left, right = (torch.randn(500) * 3e4).clamp(-65000, 65000).half(), torch.logspace(-1, 4.5, 500).half()
+    x = torch.zeros(500, dtype=HALF).cuda().requires_grad_()
+    x.register_hook(lambda gradient: combine(gradient, right.cuda()))
+    combine(left.cuda(), right.cuda())  # What is planned for the forward pass must not be used.
+    x.backward(left.cuda())
+    assert torch.equal(x.grad.cpu(), combine(left, right)) and x.grad.isinf().any()
+
+
+@pytest.mark.parametrize("function", [torch.pow, lambda x, y: F.normalize(x * y, p=-1)], ids=["pow", "normalize"])
+def test_float16_gradients_whose_terms_cancel(function):
+    def gradient(device, dtype):
+        base = x.to(device, dtype, copy=True).requires_grad_()
+        return torch.autograd.grad(function(base, y.to(device, dtype)), base, weights.to(device, dtype))[0].cpu()
+
+    x, y, weights = (
+        (torch.rand(200, 1, 5) + 1).half(),
+        (torch.rand(1, 10, 5) + 0.6).half(),
+        torch.randn(200, 10, 5).half(),
+    )
+    exact = gradient("cpu", torch.float64)
+    assert (gradient("cuda", HALF) - exact).norm() < 1.2 * (gradient("cpu", HALF) - exact).norm()
+
+
 def test_a_float16_model_stays_in_float16(count):
     layer, x = nn.Linear(8, 8).half().cuda(), torch.ones(2, 8).half().cuda()
     with torch.no_grad(), torch.autocast("cuda"):

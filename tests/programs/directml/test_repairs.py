@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from devshim.backends.directml import repairs
 
@@ -99,6 +100,9 @@ ON_DEVICE = {
     "output padding": (nn.ConvTranspose2d(3, 2, 3, stride=2, padding=1, output_padding=1), IMAGES),
     "LayerNorm of data": (nn.LayerNorm(4), MATRIX.detach()),
     "GroupNorm and SiLU": (nn.Sequential(nn.GroupNorm(3, 3), nn.SiLU()), IMAGES),
+    "GroupNorm of data": (nn.GroupNorm(1, 3, eps=0.5), IMAGES.detach()),
+    "GroupNorm with no weights": (nn.GroupNorm(2, 4, eps=0.5, affine=False), values(2, 4, 2, 3, 2)),
+    "NaN in separate windows": (lambda x: F.max_pool2d(x, 2, (2, 3), 1), SPECKLED),
     "frozen BatchNorm": (nn.BatchNorm2d(3).eval(), IMAGES),
 }
 ON_HOST = {
@@ -148,6 +152,64 @@ def test_a_transformer_infers_on_the_device(same_as_cpu):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
     padding = torch.tensor([[False, False, True], [False, True, True]])
     same_as_cpu(lambda x, mask: encoder.to(x.device)(x, src_key_padding_mask=mask), values(2, 3, 4).detach(), padding)
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (2, 1, 3), (2, 3, 2, 2), (1, 2, 2, 1, 2)], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"momentum": None, "eps": 0.5}, {"affine": False}], ids=str)
+def test_batch_norm_learns_statistics_and_infers_with_them(shape, settings, same_as_cpu):
+    @torch.no_grad()
+    def learn_and_infer(x):
+        layer = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d][x.dim() - 2](x.size(1), **settings)
+        layer.to(x.device)
+        for weight in layer.parameters():
+            weight += torch.arange(len(weight), device=x.device)
+        results = layer(x), layer(x * 2), layer.eval()(x), layer(x[-1:]), layer.running_mean, layer.running_var
+        return torch.cat([result.flatten() for result in results])
+
+    same_as_cpu(learn_and_infer, torch.randn(shape) + 3)
+
+
+@pytest.mark.parametrize("combine", [torch.add, torch.sub, torch.Tensor.add_])
+@pytest.mark.parametrize("alpha", [-0.25, 1e-20, 0, 3])
+def test_a_sum_with_a_factor_has_the_whole_range(combine, alpha, same_as_cpu):
+    x, y = torch.tensor([[3e38, 1e30, 1e-30, 1, 1], [1e38, 1, 1, 1e30, math.inf]])
+    same_as_cpu(lambda x, y: combine(combine(x, y, alpha=alpha), 2, alpha=alpha), x, y)
+
+
+@pytest.mark.parametrize("combine", [torch.addcmul, torch.addcdiv, torch.Tensor.addcdiv_])
+def test_a_tiny_learning_rate_is_not_zero(combine, same_as_cpu):
+    same_as_cpu(lambda x, y: combine(x, y * 1e8, y, value=-1e-8), torch.rand(2, 3), torch.rand(3) + 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(3,), (2, 3), (2, 1, 2, 3), (0, 3), (2, 1)], ids=str)
+def test_linear_in_inference(shape, dtype, same_as_cpu):
+    @torch.no_grad()
+    def layers(x, weight, bias):
+        return torch.stack(
+            [F.linear(x, weight, bias), F.linear(x, weight), F.linear(x, weight[:1], bias[1:]).expand(*shape[:-1], 2)]
+        )
+
+    same_as_cpu(
+        layers, *(torch.randint(-4, 5, size).to(dtype) for size in (shape, (2, shape[-1]), (2,))), stays=all(shape)
+    )
+
+
+def test_linear_refuses_the_wrong_width():
+    with torch.no_grad(), pytest.raises(RuntimeError, match="cannot be multiplied"):
+        nn.Linear(2, 2).cuda()(torch.ones(2, 3).cuda())
+
+
+def test_a_mode_sees_the_operators_of_inference():
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).cuda().eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as flops:
+        model(torch.ones(4, 3).cuda())
+    assert flops.get_total_flops() == 2 * 4 * 3 * 2
+
+
+def test_batch_norm_refuses_statistics_of_the_wrong_length():
+    with torch.no_grad(), pytest.raises(RuntimeError, match="should contain 3 elements"):
+        nn.BatchNorm1d(2).cuda().eval()(torch.ones(2, 3).cuda())
 
 
 def test_batch_norm_of_nothing():
