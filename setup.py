@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: devshim.pth at the top of site-packages, matrix.yaml, and the native CPU kernel."""
+"""What pyproject.toml cannot say: devshim.pth at the top of site-packages, matrix.yaml, and the C libraries."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
-# tools/build_wheels.py sets this to a wheel's platform tag. The kernel is then required.
+# tools/build_wheels.py sets this to a wheel's platform tag. The libraries are then required.
 WHEEL_PLATFORM = os.environ.get("DEVSHIM_WHEEL_PLATFORM")
 FOR_WINDOWS = (WHEEL_PLATFORM or sysconfig.get_platform()).startswith("win")
 
@@ -32,8 +32,8 @@ class BuildWithStartUpFile(build_py):
             self.copy_file("matrix.yaml", str(Path(self.build_lib, "devshim")))
 
 
-class BuildKernel(build_ext):
-    """The kernel is a plain C library, so it needs neither Python's headers nor the compiler that built Python."""
+class BuildLibraries(build_ext):
+    """They are plain C libraries, so they need neither Python's headers nor the compiler that built Python."""
 
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + (".dll" if FOR_WINDOWS else ".so")
@@ -52,12 +52,13 @@ class BuildKernel(build_ext):
         objects = {source: Path(self.build_temp, f"{at}.o") for at, source in enumerate(extension.sources)}
         commands = [[*compiler, *flags, "-c", source, "-o", path] for source, path in objects.items()]
         link = [*compiler, *(["-static"] if mingw else []), "-shared", *objects.values(), "-o", output]
+        link += [f"-l{name}" for name in extension.libraries]
         try:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(subprocess.check_call, commands))
             subprocess.check_call(link)
         except (OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(f"the native CPU kernel was not built: {error}") from error
+            raise CompileError(f"{output.name} was not built: {error}") from error
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -70,8 +71,15 @@ KERNEL = Extension(
     sorted(path.as_posix() for path in Path("devshim/quantization/csrc").rglob("*.c")),
     optional=not WHEEL_PLATFORM,
 )
+# It puts compute shaders into DirectML's queue. Windows itself compiles their source, which is package data.
+SHADER_LIBRARY = Extension(
+    "devshim.backends.directml.shaders.devshim_directml",
+    ["backends/directml/shaders/csrc/dispatch.c"],
+    libraries=["d3d12", "d3dcompiler"],
+    optional=not WHEEL_PLATFORM,
+)
 
 setup(
-    ext_modules=[KERNEL],
-    cmdclass={"build_py": BuildWithStartUpFile, "build_ext": BuildKernel, "bdist_wheel": WheelForAnyPython},
+    ext_modules=[KERNEL, SHADER_LIBRARY] if FOR_WINDOWS else [KERNEL],
+    cmdclass={"build_py": BuildWithStartUpFile, "build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
 )

@@ -7,9 +7,11 @@ those of torch-directml's. This has run only under Wine.
 import contextlib
 import ctypes
 import dataclasses
+import sys
 import uuid
 from ctypes import POINTER, WINFUNCTYPE, byref, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch_directml
@@ -98,25 +100,39 @@ class Counter:
         """What one call issues."""
         self._one.cpu()
         self._counts = Counts(waits=-1)  # For the download that ends the count.
-        for slot, _, wrapper in self._wrappers:
+        for slot, original, wrapper in self._wrappers:
+            original.value = slot.value  # devshim's shader library may have wrapped it since the last count.
             _write(slot, ctypes.cast(wrapper, c_void_p).value)
         try:
-            function()
+            with self._counting_shaders():
+                function()
             self._one.cpu()
         finally:
             for slot, original, _ in self._wrappers:
-                _write(slot, original)
+                _write(slot, original.value)
         return self._counts
 
     def _wrap(self, instance, index, note, *types):
         slot, prototype = _slot(instance, index), WINFUNCTYPE(None, c_void_p, *types)
-        original = prototype(slot.value)
+        original = c_void_p()
 
         def wrapper(this, *arguments):
             note(*arguments)
-            original(this, *arguments)
+            prototype(original.value)(this, *arguments)
 
-        self._wrappers.append((slot, slot.value, prototype(wrapper)))
+        self._wrappers.append((slot, original, prototype(wrapper)))
+
+    def _counting_shaders(self):
+        """DirectML sees only the first element of a shader's tensors. Each row of its groups reads the inputs anew."""
+        if (module := sys.modules.get("devshim.backends.directml.shaders.launch")) is None:
+            return contextlib.nullcontext()
+        launch = module.Shader.__call__
+
+        def counted(shader, groups, out, inputs, constants):
+            self._counts.traffic += out.nbytes + groups[1] * sum(each.nbytes for each in inputs if each is not None)
+            launch(shader, groups, out, inputs, constants)
+
+        return mock.patch.object(module.Shader, "__call__", counted)
 
     def _dispatched(self, commands, operator, table):
         self._counts.operators += 1

@@ -1,4 +1,4 @@
-"""Builds wheels with the native kernel for Linux and for 64-bit Windows. Each serves every Python and every torch.
+"""Builds wheels with the C libraries for Linux and for 64-bit Windows. Each serves every Python and every torch.
 
 It runs on Linux, and needs GCC, MinGW-w64 (Debian's gcc-mingw-w64-x86-64) and `pip install build`.
 """

@@ -32,6 +32,13 @@ class DirectMlBackend(Backend):
     def pinned_torch(self, machine: Machine) -> str | None:
         return str(machine.matrix["directml"]["torch"])
 
+    def describe_quantized_kernel(self, machine: Machine) -> str:
+        from .shaders import library
+
+        if reason := machine.ask("why no fused shaders", library.why_unavailable, touches_device=True):
+            return f"DirectML's operators, since {reason}"
+        return "fused shaders if a trial at their first use passes, or else DirectML's operators"
+
     def rules(self, machine: Machine, details: Mapping[str, Any]) -> Sequence[Rule]:
         from .rules import rules
 

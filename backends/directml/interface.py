@@ -87,7 +87,10 @@ class DirectMlInterface(DeviceInterface):
 
     def quantized_matmul(self, x: torch.Tensor, weight: Any, transposed: bool) -> torch.Tensor | None:
         from . import rowwise
+        from .shaders import matmul, trial
 
+        if not transposed and matmul.takes(x, weight) and trial.shaders_work(self.name):
+            return matmul.multiply(x, weight)
         return rowwise.multiply(x, weight, transposed) if rowwise.takes(weight) else None
 
     def place_storage(self, storage: Any, device: torch.device) -> Any:

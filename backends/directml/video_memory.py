@@ -16,7 +16,7 @@ _ADAPTER = "f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e"
 _DIRECT3D_12_COMPUTE = "248e2800-a793-4724-abaa-23a6de1be090"
 # Positions in the method tables of dxcore_interface.h.
 _CREATE_ADAPTER_LIST, _GET_ADAPTER, _GET_ADAPTER_COUNT, _GET_PROPERTY, _QUERY_STATE = 3, 3, 4, 6, 9
-_DRIVER_DESCRIPTION, _MEMORY_BUDGET = 2, 1
+_DRIVER_VERSION, _DRIVER_DESCRIPTION, _MEMORY_BUDGET = 1, 2, 1
 
 
 class Budget(NamedTuple):
@@ -41,6 +41,11 @@ class Adapter:
             if text.value.decode(errors="replace").strip() == name.strip():
                 return
         raise DevshimError(located(f"the system no longer lists {name}; check its driver, and start the program again"))
+
+    def driver_version(self) -> int:
+        version = ctypes.c_uint64()
+        _call(self._adapter, _GET_PROPERTY, ctypes.c_uint32(_DRIVER_VERSION), ctypes.c_size_t(8), ctypes.byref(version))
+        return version.value
 
     def budget(self) -> Budget:
         local_segment, figures = (ctypes.c_uint32 * 2)(), (ctypes.c_uint64 * 4)()

@@ -68,6 +68,10 @@ class Capabilities:
     # The package that binds it to one release of torch.
     torch_pinned_by: str | None = None
 
+    def describe_quantized_kernel(self, machine: Machine) -> str | None:
+        """For the report: what runs quantized layers, if its `DeviceInterface` has a `quantized_matmul`."""
+        return None
+
 
 class Backend(Capabilities, ABC):
     """A family of devices. A backend's module has an instance named BACKEND."""

@@ -45,6 +45,6 @@ def test_a_wheel_gets_every_package_and_data_file():
     folders = {name: path.parent for path, name in names.items()}
     data = settings["package-data"]
     shipped = {path for name, patterns in data.items() for pattern in patterns for path in folders[name].glob(pattern)}
-    # The quantized kernels are compiled when the wheel is built.
-    others = {path for path in names if path.suffix not in (".py", ".pyc") and "quantization" not in path.parts}
+    # The quantized kernels and DirectML's shader library are compiled when the wheel is built.
+    others = {path for path in names if path.suffix not in (".py", ".pyc", ".dll") and "quantization" not in path.parts}
     assert others == shipped

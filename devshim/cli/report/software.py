@@ -147,4 +147,4 @@ def _quantized_kernel(machine: Machine, backend: Capabilities) -> str:
         )
     if not backend.emulates_cuda and machine.packages.versions(TRITONS):
         return "Triton if a trial at their first use passes, or else plain torch"
-    return "plain torch"
+    return backend.describe_quantized_kernel(machine) or "plain torch"

@@ -27,6 +27,11 @@ def count():
     return count_third_call
 
 
+@pytest.fixture
+def without_shaders(monkeypatch):
+    monkeypatch.setattr("devshim.backends.directml.shaders.matmul.MAX_TOKENS", 0)
+
+
 @pytest.fixture(autouse=True)
 def on_directml():
     assert str(devshim.device()).startswith("privateuseone")

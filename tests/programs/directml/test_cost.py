@@ -42,20 +42,20 @@ def test_unscaling_takes_four_operators_a_gradient(count):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_quantized_layer_takes_few_operators_and_never_waits(name, count):
+def test_a_quantized_layer_takes_few_operators_and_never_waits(name, count, without_shaders):
     layer, x = sample(name, 96, 128, 32).to("cuda"), torch.randn(1, 128).half().cuda()
     counts = count(lambda: layer(x))
     assert counts.operators <= (16 if name in ("int4", "int8") else 40) and counts.waits == counts.uploads == 0
 
 
-def test_int4_moves_at_most_25_times_its_weight(count):
+def test_int4_moves_at_most_25_times_its_weight(count, without_shaders):
     layer, x = sample("int4", 256, 256).to("cuda"), torch.randn(1, 256).half().cuda()
     assert count(lambda: layer(x)).traffic <= 25 * layer.arguments[0].numel()
 
 
 @pytest.mark.parametrize("name", ["int4", "int8", "nf4"])
 @pytest.mark.parametrize("wraps", [True, False], ids=["int8 wraps", "it does not"])
-def test_tiles_and_views_under_autocast(monkeypatch, name, wraps):
+def test_tiles_and_views_under_autocast(monkeypatch, name, wraps, without_shaders):
     monkeypatch.setattr(rowwise, "_TILE", 2**10)
     monkeypatch.setattr(rowwise, "_int8_products_wrap", lambda: wraps)
     layer, x = sample(name, 80, 64), torch.randn(4, 81)
@@ -64,12 +64,12 @@ def test_tiles_and_views_under_autocast(monkeypatch, name, wraps):
         assert relative_error(layer.to("cuda")(x.cuda()[1:, 1:], True), x[1:, 1:].double() @ layer.matrix) < 1e-5
 
 
-def test_int4_takes_the_last_rows_of_a_batch():
+def test_int4_takes_the_last_rows_of_a_batch(without_shaders):
     layer, x = sample("int4", 32, 64), torch.randn(3, 64)
     assert relative_error(layer.to("cuda")(x.cuda()[1:]), x[1:].double() @ layer.matrix.T) < 1e-5
 
 
-def test_an_int4_product_overflows_to_infinity():
+def test_an_int4_product_overflows_to_infinity(without_shaders):
     layer, x = sample("int4", 32, 512), torch.full((1, 512), 6e4).half()
     expected = (x.double() @ layer.matrix.T).half()
     torch.testing.assert_close(layer.to("cuda")(x.cuda()).cpu(), expected)

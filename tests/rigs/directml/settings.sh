@@ -7,7 +7,7 @@ export WINEPREFIX=$rig/wine WINELOADER=$wine WINESERVER=/usr/lib/wine/wineserver
 export WINEPATH="Z:$rig/python;Z:$rig/python/Scripts;Z:$rig/python/Library/bin"
 # Wine's own C++ runtime corrupts an exception that leaves a backward pass, so Microsoft's is preferred.
 # The debugger is off, so that a crash ends the process.
-export WINEDLLOVERRIDES='dxcore=n;msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe,winemenubuilder.exe,mscoree,mshtml='
+export WINEDLLOVERRIDES='dxcore,d3dcompiler_47=n;msvcp140,vcruntime140,vcruntime140_1=n,b;winedbg.exe,winemenubuilder.exe,mscoree,mshtml='
 # Each stat would ask the mount manager's process for the volume, which slows imports by half.
 WINEDLLOVERRIDES+=';mountmgr.sys='
 export VK_DRIVER_FILES=/usr/share/vulkan/icd.d/lvp_icd.json MESA_SHADER_CACHE_DIR=$rig/shaders LC_ALL=C.UTF-8

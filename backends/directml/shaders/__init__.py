@@ -1,0 +1,1 @@
+"""Compute shaders that multiply by a packed weight in one pass, on the tensors' own buffers."""

@@ -1,0 +1,69 @@
+"""Compiles a shader and launches it on tensors. csrc/dispatch.c says how it gets into torch-directml's queue."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from devshim.core.logging import located
+
+from .. import raw
+from ..tensor_subclasses import dml_view
+from . import library
+from .library import ShaderError
+
+_CONSTANTS = struct.Struct("16I")
+MAX_GROUPS = 2**16 - 1
+
+
+class Shader:
+    def __init__(self, source: str) -> None:
+        """Windows' own compiler, d3dcompiler_47.dll, does the work."""
+        self._library, errors = library.load(), ctypes.create_string_buffer(1024)
+        self._handle = self._library.devshim_compile(source.encode(), errors, len(errors))
+        if not self._handle:
+            raise ShaderError(f"the shader does not compile: {' '.join(errors.value.decode(errors='replace').split())}")
+
+    def __call__(
+        self, groups: tuple[int, int], out: Tensor, inputs: Sequence[Tensor | None], constants: Sequence[int]
+    ) -> None:
+        """`out` is register u0, and the inputs follow. The first of them has the dtype of `out`.
+
+        All are contiguous tensors of DirectML's own, and none is empty.
+        """
+        registers = _carried_registers(tuple([None if tensor is None else tensor.dtype for tensor in inputs]))
+        heads = [None if tensor is None else dml_view(tensor, (1,), (1,)) for tensor in (out, *inputs)]
+        settings = _CONSTANTS.pack(*constants, *[0] * (_CONSTANTS.size // 4 - len(constants)))
+        self._library.devshim_begin(self._handle, registers, len(registers), settings, *groups)
+        try:
+            for at in range(0, len(registers), 2):
+                first, second = heads[registers[at]], heads[registers[at + 1]]
+                assert first is not None
+                carrier = raw.mul if first.dtype.is_floating_point else raw.bitwise_and
+                carrier(first, second, out=heads[0] if at + 2 == len(registers) else _unused_output(first.dtype))
+        finally:
+            result = self._library.devshim_end()
+        if result:
+            problem = f"DirectML did not take devshim's shader (0x{result & 0xFFFFFFFF:08X})"
+            raise ShaderError(located(f"{problem}; update the GPU's driver, or run the program with --backend cpu"))
+
+
+@functools.cache
+def _carried_registers(dtypes: tuple[torch.dtype | None, ...]) -> bytes:
+    """Two for each carrier, whose operands must agree in dtype. The last carrier has the dtype of the output."""
+    registers: list[int] = []
+    for dtype in reversed(dict.fromkeys(dtypes)):
+        if dtype is not None:
+            alike = [register for register, other in enumerate(dtypes, 1) if other is dtype]
+            registers += alike + alike[: len(alike) % 2]
+    return bytes(registers)
+
+
+@functools.cache
+def _unused_output(dtype: torch.dtype) -> Tensor:
+    return raw.empty((1,), dtype)
