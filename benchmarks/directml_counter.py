@@ -90,7 +90,7 @@ class Counter:
         dml = _create("IDMLDevice", directml.DMLCreateDevice, c_void_p(device), 0)
         recorder = _create("IDMLCommandRecorder", _method(dml, _CREATE_RECORDER))
         table = _create("IDMLBindingTable", _method(dml, _CREATE_TABLE), None)
-        self._wrappers = []
+        self._wrappers, self._are_carriers = [], False
         self._wrap(recorder, _RECORD_DISPATCH, self._dispatched, c_void_p, c_void_p, c_void_p)
         self._wrap(table, _BIND_INPUTS, self._bound, c_uint, POINTER(_Binding))
         self._wrap(table, _BIND_OUTPUTS, self._bound, c_uint, POINTER(_Binding))
@@ -123,14 +123,15 @@ class Counter:
         self._wrappers.append((slot, original, prototype(wrapper)))
 
     def _counting_shaders(self):
-        """DirectML sees only the first element of a shader's tensors. Each row of its groups reads the inputs anew."""
+        """The operators that carry a shader's tensors move nothing. Each row of its groups reads the inputs once."""
         if (module := sys.modules.get("devshim.backends.directml.shaders.launch")) is None:
             return contextlib.nullcontext()
         launch = module.Shader.__call__
 
         def counted(shader, groups, out, inputs, constants):
             self._counts.traffic += out.nbytes + groups[1] * sum(each.nbytes for each in inputs if each is not None)
-            launch(shader, groups, out, inputs, constants)
+            with mock.patch.object(self, "_are_carriers", True):
+                launch(shader, groups, out, inputs, constants)
 
         return mock.patch.object(module.Shader, "__call__", counted)
 
@@ -138,6 +139,8 @@ class Counter:
         self._counts.operators += 1
 
     def _bound(self, count, bindings):
+        if self._are_carriers:
+            return
         self._counts.traffic += sum(each.buffer[0].size for each in bindings[:count] if each.type == _BUFFER_BINDING)
 
     def _copied(self, target, target_offset, source, source_offset, size):

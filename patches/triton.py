@@ -25,7 +25,7 @@ _WRITTEN_IN_TRITON = "fla liger_kernel mamba_ssm.ops.triton"
 
 def _refuse(what: str) -> NoReturn:
     device = state.loaded_interface.name if state.loaded_interface else "this machine"
-    if state.backend.shares_host_memory:
+    if state.backend.runs_kernels_on_host:
         version = getattr(sys.modules.get("triton"), "__version__", None)
         rest = f" with Triton {version}" if version else " without Triton"
         rest += f"; {versions.way_out()}"
@@ -108,7 +108,7 @@ def _adapt_installed(triton: ModuleType, patcher: Patcher) -> None:
 
 def _adapt_dynamo(dynamo: ModuleType, patcher: Patcher) -> None:
     def adapt(triton: ModuleType) -> None:
-        if _is_served(triton):
+        if _is_served(triton) and state.backend.is_traceable:
             from devshim.custom_kernels.triton.dynamo import install
 
             install(triton, patcher)
@@ -117,7 +117,7 @@ def _adapt_dynamo(dynamo: ModuleType, patcher: Patcher) -> None:
 
 
 def _is_served(triton: ModuleType) -> bool:
-    return state.backend.shares_host_memory and versions.is_supported(triton.__version__)
+    return state.backend.runs_kernels_on_host and versions.is_supported(triton.__version__)
 
 
 def _refuse_launches(patcher: Patcher) -> None:
@@ -135,7 +135,7 @@ def _refuse_launches(patcher: Patcher) -> None:
 
 
 def _runs_kernels(backend: Capabilities) -> bool:
-    return backend.shares_host_memory and versions.is_installed()
+    return backend.runs_kernels_on_host and versions.is_installed()
 
 
 PATCH = Patch(
@@ -155,7 +155,7 @@ PATCH = Patch(
             "runs on the CPU only with a release of Triton that is not installed",
             versions.way_out(),
             names=_KERNELS,
-            when=lambda backend: backend.shares_host_memory,
+            when=lambda backend: backend.runs_kernels_on_host,
         ),
         Rule(CHANGES, "runs on the CPU", names=_KERNELS, when=_runs_kernels),
         Rule(CHANGES, "is written in Triton, which runs on the CPU", names=_WRITTEN_IN_TRITON, when=_runs_kernels),
@@ -166,7 +166,7 @@ PATCH = Patch(
             f"install {versions.REQUIREMENT}",
             requirements="triton triton-windows",
             install=versions.REQUIREMENT,
-            when=lambda backend: backend.shares_host_memory and sys.platform != "darwin",
+            when=lambda backend: backend.runs_kernels_on_host and sys.platform != "darwin",
         ),
     ],
 )

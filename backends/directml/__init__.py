@@ -18,6 +18,7 @@ class DirectMlBackend(Backend):
     name = "directml"
     rank = 30
     is_traceable = False
+    makes_host_copies = True
     onnx_providers = ("DmlExecutionProvider",)
     onnx_extra = "directml"
     torch_pinned_by = "torch-directml"

@@ -28,6 +28,7 @@ from . import (
     transfer,
 )
 from .dispatch import DirectMlFallback
+from .host_copies import host_copies
 from .repairs import loss_scaling
 from .tensor_subclasses import HostTensor, dml_tensor
 
@@ -42,7 +43,7 @@ class DirectMlInterface(DeviceInterface):
     kernel_scope = device.inside_kernel
     kernel_operand, stored_dtype = staticmethod(dml_tensor), staticmethod(allocation.stored_dtype)
     upload, store = staticmethod(transfer.upload), staticmethod(transfer.store)
-    write_back = staticmethod(transfer.write_back)
+    write_back, host_copies = staticmethod(transfer.write_back), staticmethod(host_copies)
 
     def __init__(self, index: int, name: str) -> None:
         self.name, self.device = name, torch.device(device.TYPE, index)

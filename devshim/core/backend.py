@@ -60,6 +60,8 @@ class Capabilities:
     emulates_cuda = True
     # Tensors on the device are CPU tensors, so devshim itself must keep the two memories apart.
     shares_host_memory = False
+    # Its `DeviceInterface` has `host_copies`, on which the CPU can run a program's own kernels.
+    makes_host_copies = False
     # Dynamo can trace its tensors. Otherwise `torch.compile` traces copies on the host.
     is_traceable = True
     # The onnxruntime providers that can serve its GPU, best first, and devshim's extra that installs onnxruntime.
@@ -67,6 +69,10 @@ class Capabilities:
     onnx_extra = "onnx"
     # The package that binds it to one release of torch.
     torch_pinned_by: str | None = None
+
+    @property
+    def runs_kernels_on_host(self) -> bool:
+        return self.shares_host_memory or self.makes_host_copies
 
     def describe_quantized_kernel(self, machine: Machine) -> str | None:
         """For the report: what runs quantized layers, if its `DeviceInterface` has a `quantized_matmul`."""

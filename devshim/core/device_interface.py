@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -72,6 +72,12 @@ class DeviceInterface(ABC):
     def quantized_matmul(self, x: Tensor, weight: Any, transposed: bool) -> Tensor | None:
         """The product of a matrix with a `PackedWeight`, or None if the device has no way of its own for that one."""
         return None
+
+    def host_copies(
+        self, tensors: Sequence[Tensor], written: Collection[int]
+    ) -> contextlib.AbstractContextManager[list[Tensor]]:
+        """Lends CPU tensors with the same strides and overlaps. Those at the `written` positions are copied back."""
+        raise NeedsCudaError(f"{self.name} cannot lend its tensors to a kernel on the CPU")
 
     def place_storage(self, storage: Any, device: torch.device) -> Any:
         """What `torch.load` builds tensors from, for a storage that it has read and that belongs on the device."""

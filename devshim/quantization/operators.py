@@ -39,7 +39,8 @@ def _declare(name: str, weight_schema: str, describe: Callable[..., PackedWeight
     operator: Callable[..., Tensor] = getattr(torch.ops.devshim, name).default
 
     def compute(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
-        return matmul.multiply(x, describe(*weight), transposed)
+        # Autograd would refuse `out += bias` if the result were a view.
+        return matmul.multiply(x, describe(*weight), transposed).detach()
 
     def compute_shape(x: Tensor, transposed: bool, *weight: Any) -> Tensor:
         return x.new_empty(matmul.result_shape(x, describe(*weight), transposed))

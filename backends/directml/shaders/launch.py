@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from devshim.core import cache
 from devshim.core.logging import located
 
 from .. import raw
@@ -18,16 +19,17 @@ from . import library
 from .library import ShaderError
 
 _CONSTANTS = struct.Struct("16I")
+_RECEIVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
 MAX_GROUPS = 2**16 - 1
 
 
 class Shader:
     def __init__(self, source: str) -> None:
-        """Windows' own compiler, d3dcompiler_47.dll, does the work."""
-        self._library, errors = library.load(), ctypes.create_string_buffer(1024)
-        self._handle = self._library.devshim_compile(source.encode(), errors, len(errors))
+        code = bytes.fromhex(cache.remembered(("shader", source), None, lambda: _compile(source).hex()))
+        self._library = library.load()
+        self._handle = self._library.devshim_create_shader(code, len(code))
         if not self._handle:
-            raise ShaderError(f"the shader does not compile: {' '.join(errors.value.decode(errors='replace').split())}")
+            raise MemoryError
 
     def __call__(
         self, groups: tuple[int, int], out: Tensor, inputs: Sequence[Tensor | None], constants: Sequence[int]
@@ -51,6 +53,16 @@ class Shader:
         if result:
             problem = f"DirectML did not take devshim's shader (0x{result & 0xFFFFFFFF:08X})"
             raise ShaderError(located(f"{problem}; update the GPU's driver, or run the program with --backend cpu"))
+
+
+def _compile(source: str) -> bytes:
+    """By Windows' own compiler, d3dcompiler_47.dll."""
+    answer = bytearray()
+    receive = _RECEIVER(lambda address, size: answer.extend(ctypes.string_at(address, size)))
+    if result := library.load().devshim_compile(source.encode(), receive):
+        messages = " ".join(answer.decode(errors="replace").strip("\0").split())
+        raise ShaderError(f"the shader does not compile (0x{result & 0xFFFFFFFF:08X}): {messages}")
+    return bytes(answer)
 
 
 @functools.cache

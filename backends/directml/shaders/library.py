@@ -44,7 +44,7 @@ def load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(PATH))
     if library.devshim_interface_version() != _INTERFACE_VERSION:
         raise ShaderError("the shader library is left from another version of devshim")
-    library.devshim_compile.argtypes, library.devshim_compile.restype = [c_char_p, c_char_p, c_size_t], c_void_p
+    library.devshim_create_shader.argtypes, library.devshim_create_shader.restype = [c_char_p, c_size_t], c_void_p
     library.devshim_begin.argtypes = [c_void_p, c_char_p, c_uint, c_char_p, c_uint, c_uint]
     library.devshim_begin.restype = None
     # PyDLL keeps the GIL, so that two threads cannot both wrap the methods.

@@ -128,7 +128,7 @@ def _engines(machine: Machine, backend: Capabilities) -> list[dict[str, Any]]:
 
 def _triton(machine: Machine, backend: Capabilities) -> str | None:
     """What becomes of a program's own Triton kernels, where devshim is what runs them."""
-    if not backend.shares_host_memory:
+    if not backend.runs_kernels_on_host:
         return "a program's own kernels cannot run here" if backend.emulates_cuda else None
     version = next(iter(machine.packages.versions(TRITONS).values()), "")
     if versions.is_supported(version):

@@ -49,7 +49,7 @@ class Rulebook:
         self.portable = {
             name for patch in patches for name, each in patch.supplies.items() if isinstance(each, Package)
         }
-        self.has_triton = machine.packages.version("triton") is not None
+        self.has_triton = bool(machine.packages.versions("triton(-windows)?"))
         self.packages = Policy(self._requirements, machine, backend.pinned_torch(machine))
 
     def _add(self, rule: Rule) -> None:

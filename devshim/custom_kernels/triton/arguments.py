@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from devshim.custom_kernels.triton import numerics
@@ -38,10 +38,14 @@ class Binder:
         self._kinds = [parameter.type for parameter in module.parameters]
         self._reaches_other_tensors = module.makes_pointers()
 
-    def __call__(self, given: Sequence[Any]) -> Arguments:
+    def __call__(self, given: Sequence[Any], copies: Mapping[int, Any] | None = None) -> Arguments:
+        """`copies` has the tensors to use in place of the given ones, by the parameters' positions."""
         values: list[Any] = []
         spans: list[int] = []
-        for kind, value in zip(self._kinds, _flattened(self._signature, given), strict=True):
+        flat: Iterable[Any] = _flattened(self._signature, given)
+        if copies:
+            flat = [copies.get(position, value) for position, value in enumerate(flat)]
+        for kind, value in zip(self._kinds, flat, strict=True):
             if kind in FLOATS:
                 values.append(float(value))
             elif kind != "ptr" or not hasattr(value, "data_ptr"):
@@ -55,6 +59,11 @@ class Binder:
     def tensors(self, given: Sequence[Any]) -> list[Any]:
         """For each parameter, its tensor or None."""
         return [_tensor_behind(value) for value in _flattened(self._signature, given)]
+
+    def has_bare_address(self, given: Sequence[Any]) -> bool:
+        """Whether a pointer is given with no tensor behind it."""
+        pairs = zip(self._kinds, _flattened(self._signature, given), strict=True)
+        return any(kind == "ptr" and _tensor_behind(value) is None and value for kind, value in pairs)
 
     def _span(self, value: Any) -> list[int]:
         """All of its storage: a kernel that is given a view may step outside it."""

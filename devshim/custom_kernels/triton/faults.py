@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from devshim.core.logging import located, printable, warn_once
+from devshim.core.state import state
 from devshim.custom_kernels.triton import versions
 from devshim.custom_kernels.triton.ir import Op
 from devshim.errors import DevshimError, NeedsCudaError
@@ -51,6 +52,15 @@ def unsupported(kernel: str, op: Op, feature: str = "") -> NeedsCudaError:
     feature = feature or _FEATURES.get(op.name, op.name.replace("__nv_", "libdevice's "))
     way_out = "choose the program's plain PyTorch path if it has one, or use a GPU that Triton supports"
     return NeedsCudaError(_about(kernel, op, f"uses {feature}, which cannot run on the CPU; {way_out}"))
+
+
+def needs_addresses(kernel: str) -> NeedsCudaError:
+    return NeedsCudaError(
+        located(
+            f"the Triton kernel {kernel} finds tensors by their addresses, which {state.interface.name} does not "
+            "show; choose the program's plain PyTorch path if it has one, or run it with --backend cpu"
+        )
+    )
 
 
 def unreadable(name: str, line: str) -> DevshimError:

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from devshim.custom_kernels.triton import engines, front_end, pointers, races
+from devshim.core.state import state
+from devshim.custom_kernels.triton import engines, faults, front_end, pointers, races
 from devshim.custom_kernels.triton.arguments import Binder, Engine, Grid
 from devshim.runtime.cuda import graphs
+from devshim.runtime.fallback import counter
 
 
 class HostKernel:
@@ -49,15 +51,42 @@ class HostKernel:
         x, y, z = map(operator.index, grid)
         if x <= 0 or y <= 0 or z <= 0:
             return
-        if graphs.is_current_stream_capturing():
+        if state.backend.makes_host_copies:
+            self._launch_on_copies((x, y, z), arguments)
+        elif graphs.is_current_stream_capturing():
             self._capture((x, y, z), arguments)
         else:
             self._engine((x, y, z), self._bind(arguments))
 
+    @functools.cached_property
+    def _written(self) -> set[int]:
+        return pointers.written(self._module)
+
+    def _launch_on_copies(self, grid: Grid, arguments: Sequence[Any]) -> None:
+        """The device's own operators would not do: a kernel needs addresses, shifts and bit casts."""
+        engine, tensors = self._engine, self._bind.tensors(arguments)
+        if self._module.makes_pointers() or self._bind.has_bare_address(arguments):
+            raise faults.needs_addresses(self.name)
+        positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
+        written = [at for at, position in enumerate(positions) if position in self._written]
+
+        def launch(*given: torch.Tensor) -> None:
+            with (
+                counter.on_cpu(f"the Triton kernel {self.name}", "the device cannot run Triton"),
+                state.interface.host_copies(given, written) as copies,
+            ):
+                engine(grid, self._bind(arguments, dict(zip(positions, copies, strict=True))))
+
+        given = [tensors[position] for position in positions]
+        if graphs.is_current_stream_capturing():
+            graphs.capture_call(launch, given, {}, [given[at] for at in written])
+        else:
+            launch(*given)
+
     def _capture(self, grid: Grid, arguments: Sequence[Any]) -> None:
         """The launch also runs now, so that later operators get valid input, if what it writes can be put back."""
         bound, tensors = self._bind(arguments), self._bind.tensors(arguments)
-        written = [tensors[position] for position in pointers.written(self._module)]
+        written = [tensors[position] for position in self._written]
         runs_now = (
             not self._module.makes_pointers()
             and all(tensor is not None for tensor in written)

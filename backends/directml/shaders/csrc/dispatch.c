@@ -12,7 +12,6 @@
 
 #include <d3d12.h>
 #include <d3dcompiler.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,7 +35,7 @@ typedef void (*bind_method)(IUnknown *table, UINT count, const binding *);
 typedef void (*record_method)(IUnknown *recorder, ID3D12GraphicsCommandList *, IUnknown *dispatchable, IUnknown *table);
 
 typedef struct {
-    ID3DBlob *code;
+    D3D12_SHADER_BYTECODE code;
     /* Made at the first launch, whose buffers tell the device. */
     ID3D12Device *device;
     ID3D12RootSignature *signature;
@@ -88,10 +87,7 @@ static HRESULT create_signature(ID3D12Device *device, ID3D12RootSignature **sign
 static HRESULT create_pipeline(shader *self, ID3D12Device *device) {
     HRESULT result = create_signature(device, &self->signature);
     if (FAILED(result)) return result;
-    D3D12_COMPUTE_PIPELINE_STATE_DESC description = {
-        .pRootSignature = self->signature,
-        .CS = {ID3D10Blob_GetBufferPointer(self->code), ID3D10Blob_GetBufferSize(self->code)},
-    };
+    D3D12_COMPUTE_PIPELINE_STATE_DESC description = {.pRootSignature = self->signature, .CS = self->code};
     result = ID3D12Device_CreateComputePipelineState(device, &description, &IID_ID3D12PipelineState, (void **)&self->pipeline);
     if (FAILED(result)) ID3D12RootSignature_Release(self->signature);
     else self->device = device;
@@ -226,15 +222,22 @@ EXPORT HRESULT devshim_install(create_device_function create_device) {
     return result;
 }
 
-/* The shader lives as long as the process. NULL means that it failed, and `errors` then says why. */
-EXPORT shader *devshim_compile(const char *source, char *errors, size_t room) {
+/* Passes the bytecode to `receive`, or the compiler's messages if it fails. */
+EXPORT HRESULT devshim_compile(const char *source, void (*receive)(const void *, size_t)) {
     ID3DBlob *code = NULL, *messages = NULL;
-    UINT flags = D3DCOMPILE_IEEE_STRICTNESS | D3DCOMPILE_OPTIMIZATION_LEVEL3;
+    UINT flags = D3DCOMPILE_IEEE_STRICTNESS;
     HRESULT result = D3DCompile(source, strlen(source), "shader", NULL, NULL, "main", "cs_5_0", flags, 0, &code, &messages);
-    snprintf(errors, room, "0x%08lX %s", result, messages ? (char *)ID3D10Blob_GetBufferPointer(messages) : "");
+    ID3DBlob *answer = SUCCEEDED(result) ? code : messages;
+    if (answer) receive(ID3D10Blob_GetBufferPointer(answer), ID3D10Blob_GetBufferSize(answer));
+    if (code) ID3D10Blob_Release(code);
     if (messages) ID3D10Blob_Release(messages);
-    shader *made = SUCCEEDED(result) ? calloc(1, sizeof *made) : NULL;
-    if (made) made->code = code;
+    return result;
+}
+
+/* It lives as long as the process, since a queue may refer to it at any time. */
+EXPORT shader *devshim_create_shader(const void *code, size_t size) {
+    shader *made = calloc(1, sizeof *made + size);
+    if (made) made->code = (D3D12_SHADER_BYTECODE){memcpy(made + 1, code, size), size};
     return made;
 }
 
