@@ -12,7 +12,7 @@ from torch import Tensor
 from devshim.runtime.fallback.calls import Call, map_tensors, tensors_in
 from devshim.runtime.signatures import signature
 
-from . import allocation, transfer
+from . import allocation, constant_folding, known_values, transfer
 from .device import MAX_STORED_DIMENSIONS, aten
 from .tensor_subclasses import OffsetView, dml_tensor, dml_view, set_data, storage_up_to
 
@@ -66,11 +66,17 @@ def _outline(operator: Any, dtype: torch.dtype, geometry: tuple[Any, ...], /, *a
 
 
 def _compute(call: Call) -> Any:
+    if constant_folding.may_fold(call) and (folded := constant_folding.fold(call)) is not None:
+        return folded
     written = tensors_in([call.arguments[name] for name in call.signature.written])
     copies = {id(view): view.clone() for view in written if isinstance(view, OffsetView)}
 
     def real(tensor: Tensor) -> Tensor:
-        return copies[id(tensor)] if id(tensor) in copies else dml_tensor(tensor)
+        if id(tensor) in copies:
+            return copies[id(tensor)]
+        # A clone's values are known too, which saves a wait if they are indices.
+        is_known = isinstance(tensor, OffsetView) and known_values.look_up(tensor) is not None
+        return tensor.clone() if is_known else dml_tensor(tensor)
 
     result = call.again(**{name: map_tensors(real, call.arguments[name]) for name in call.signature.tensors})
     views = {id(copies[id(view)]): transfer.store(view, copies[id(view)]) for view in written if id(view) in copies}

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from devshim.runtime.dispatcher import Kernel
-from devshim.runtime.fallback.calls import Call
+from devshim.runtime.fallback.calls import Call, tensors_in
 from devshim.runtime.fallback.repairs import Repair, deliver, repaired
 from devshim.runtime.signatures import Signature
 
+from . import constant_folding, known_values
 from .device import KEY, inside_kernel, is_cpu
 from .repairs.common import LARGEST_EXACT_INTEGER, WRITES_TO_OPERAND
 from .storages import share_memory
@@ -27,6 +28,8 @@ class _Plan(NamedTuple):
     rows: Sequence[Repair]
     # Whether the arguments can go to DirectML's kernel as they are, unless the result overwrites an operand.
     is_direct: bool
+    may_fold: bool = False
+    writes_integers: bool = False
 
 
 def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -> Kernel:
@@ -41,7 +44,9 @@ def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -
         if plan is None:
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plan = plans[key] = _plan(table, Call.of(signature, args, kwargs))
+            plan = plans[key] = _with_known_values(table, Call.of(signature, args, kwargs))
+        if plan.may_fold or plan.writes_integers:
+            return _on_integers(plan, Call.of(signature, args, kwargs))
         out = args[0] if writes_first else kwargs[out_name] if out_name else None
         if not plan.is_direct or (out is not None and _overwrites(out, args)):
             return repaired(plan.rows, Call.of(signature, args, kwargs))
@@ -69,6 +74,28 @@ def _describe(values: Iterable[Any], scales: bool) -> list[Any]:
         else:
             described.append((kind, value))
     return described
+
+
+def _with_known_values(table: Sequence[Repair], call: Call) -> _Plan:
+    writes_integers = any(tensor.dtype in known_values.DTYPES for tensor in _written(call))
+    return _plan(table, call)._replace(may_fold=constant_folding.may_fold(call), writes_integers=writes_integers)
+
+
+def _written(call: Call) -> list[Tensor]:
+    return tensors_in([call.arguments[name] for name in call.signature.written])
+
+
+def _on_integers(plan: _Plan, call: Call) -> Any:
+    if plan.may_fold and (folded := constant_folding.fold(call)) is not None:
+        return folded
+    written = _written(call)
+    for tensor in written:
+        known_values.forget(tensor)
+    try:
+        return repaired(plan.rows, call)
+    finally:
+        for tensor in written:  # A repair may have uploaded to it, and then run DirectML's kernel.
+            known_values.forget(tensor)
 
 
 def _plan(table: Sequence[Repair], call: Call) -> _Plan:

@@ -1,7 +1,8 @@
 """DirectML's own kernels with no guard in front, for code that knows its tensors to be fit for them.
 
 Fit tensors are DirectML's own, have something in them, have at most five dimensions, and agree in dtype. A chain of
-such calls costs the host a third of what the same chain of torch's functions would.
+such calls costs the host a third of what the same chain of torch's functions would. None of them may write to a
+tensor that has `known_values`.
 """
 
 from __future__ import annotations

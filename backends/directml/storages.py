@@ -119,11 +119,15 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return _word_at(mine + buffer).value == _word_at(theirs + buffer).value
 
 
-def _buffer(tensor: Tensor) -> int:
+def find_buffer(tensor: Tensor) -> int | None:
     """DirectML's pointer to a tensor's buffer. No function gives it, and `detach()` leaves no other trail."""
-    if (layout := _layout()) is None:
+    return None if (layout := _layout()) is None else _word(_word(tensor._cdata, layout[0]), layout[1])
+
+
+def _buffer(tensor: Tensor) -> int:
+    if (buffer := find_buffer(tensor)) is None:
         raise NotImplementedError(located("this torch-directml hides its storages; move the tensor to the CPU"))
-    return _word(_word(tensor._cdata, layout[0]), layout[1])
+    return buffer
 
 
 @functools.cache

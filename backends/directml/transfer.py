@@ -11,7 +11,7 @@ import functools
 import torch
 from torch import Tensor
 
-from . import device, float16, raw
+from . import device, float16, known_values, raw
 from .device import CPU, aten
 from .tensor_subclasses import HostTensor, OffsetView, dml_destination, dml_tensor, storage_up_to
 
@@ -21,7 +21,17 @@ _MAX_BYTES_TAKEN_APART = 2**23
 
 def _dml_copy(source: Tensor, target: Tensor) -> Tensor:
     with device.inside_kernel:
-        return raw.copy(dml_tensor(source), dml_destination(target))
+        result = raw.copy(dml_tensor(source), dml_destination(target))
+    known_values.forget(target)
+    return result
+
+
+def _upload_into(target: Tensor, host: Tensor, owner: Tensor) -> None:
+    def transfer() -> Tensor:
+        _dml_copy(host, target)
+        return host
+
+    known_values.remember(target, transfer, owner)
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -33,7 +43,9 @@ def download(tensor: Tensor) -> Tensor:
     if not device.holds(tensor):
         return tensor
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
-    return _dml_copy(tensor, host) if tensor.numel() else host
+    if (known := known_values.look_up(tensor)) is not None:
+        return host.copy_(known)
+    return known_values.remember(tensor, lambda: _dml_copy(tensor, host), tensor) if tensor.numel() else host
 
 
 def upload(host: Tensor) -> Tensor:
@@ -77,6 +89,8 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         _copy_with_fewer_dimensions(target, source)
     elif isinstance(source, HostTensor) or source.is_cpu:
         _copy_from_host(target, download(source))
+    elif known_values.fits(target) and (known := known_values.look_up(source)) is not None:
+        _copy_from_host(target, known)
     else:
         _copy_on_device(target, source if source.shape == target.shape else source.expand(target.shape))
     return target
@@ -111,12 +125,12 @@ def _copy_from_host(target: Tensor, host: Tensor) -> None:
     if host.dtype is not target.dtype or host.shape != target.shape or host.is_neg() or not host.is_contiguous():
         host = torch.empty(target.shape, dtype=target.dtype, device=CPU).copy_(host)
     if host.dtype is not torch.int64 or _is_whole(target):
-        _dml_copy(host, target)
+        _upload_into(target, host, target)
         return
     storage = storage_up_to(target)
     values = download(storage)
     values.as_strided(target.shape, target.stride(), target.storage_offset()).copy_(host)
-    _dml_copy(values, storage)
+    _upload_into(storage, values, target)
 
 
 def _is_whole(target: Tensor) -> bool:
@@ -168,5 +182,6 @@ def _copy_64_bits(target: Tensor, source: Tensor) -> None:
         # Unlike a copy, this keeps every bit.
         source = dml_tensor(source)
         aten.bitwise_or.Tensor_out._op_dk(device.KEY, source, source, out=target)
+        known_values.forget(target)
     else:
         _dml_copy(source, target)

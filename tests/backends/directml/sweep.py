@@ -35,6 +35,7 @@ def parse_arguments():
     parser.add_argument("--form", nargs="+", default=["plain"], choices=FORMS)
     parser.add_argument("--samples", type=int, default=4, help="from the database, for each operator; 0 takes all")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth operator")
+    parser.add_argument("--known-values", action="store_true", help="let the CPU compute on small integer tensors")
     parser.add_argument("--worker-from", type=int, help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -43,6 +44,10 @@ def work(options):
     """Check the cases from one on, and say which is next before each, since it may kill this process."""
     from operator_cases import OPERATORS, Settings, check
 
+    from devshim.backends.directml import known_values
+
+    if not options.known_values:
+        known_values.MAX_ELEMENTS = 0
     names = options.operators or list(OPERATORS)[:: options.every]
     cases = itertools.product(options.dtype, options.form, options.seed, names)
     for number, (dtype, form, seed, name) in itertools.islice(enumerate(cases), options.worker_from, None):

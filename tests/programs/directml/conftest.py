@@ -32,8 +32,15 @@ def without_shaders(monkeypatch):
     monkeypatch.setattr("devshim.backends.directml.shaders.matmul.MAX_TOKENS", 0)
 
 
+@pytest.fixture
+def with_known_values(on_directml, monkeypatch):
+    monkeypatch.undo()
+
+
 @pytest.fixture(autouse=True)
-def on_directml():
+def on_directml(monkeypatch):
+    # Otherwise the CPU would compute on the tests' small integer tensors, and hide the device's faults.
+    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", 0)
     assert str(devshim.device()).startswith("privateuseone")
     torch.cuda.init()
     torch.manual_seed(0)
