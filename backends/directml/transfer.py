@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import device, float16, known_values, raw
 from .device import CPU, aten
+from .shaders import rounding
 from .tensor_subclasses import HostTensor, OffsetView, dml_destination, dml_tensor, storage_up_to
 
 # Taking bytes apart needs 24 times their memory.
@@ -152,9 +153,16 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
     elif wanted is torch.int64:
         _copy_64_bits(target, source)
     elif wanted is torch.float16 and given.itemsize > 1 and given is not torch.float16:
-        _dml_copy(float16.ready_to_cast(dml_tensor(source.float().contiguous())), target)
+        _round_to_float16(target, dml_tensor(source.float().contiguous()))
     else:
         _dml_copy(source, target)
+
+
+def _round_to_float16(target: Tensor, wide: Tensor) -> None:
+    if rounding.takes(target) and not float16.casts_are_exact():
+        rounding.round_into(target, wide)
+    else:
+        _dml_copy(float16.ready_to_cast(wide), target)
 
 
 def _wrapped(integers: Tensor, least: int) -> Tensor:

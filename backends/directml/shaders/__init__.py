@@ -1,1 +1,1 @@
-"""Compute shaders that multiply by a packed weight in one pass, on the tensors' own buffers."""
+"""Compute shaders for quantized models, which run on the tensors' own buffers."""

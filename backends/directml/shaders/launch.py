@@ -6,6 +6,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,25 +35,38 @@ class Shader:
     def __call__(
         self, groups: tuple[int, int], out: Tensor, inputs: Sequence[Tensor | None], constants: Sequence[int]
     ) -> None:
-        """`out` is register u0, and the inputs follow. The first of them has the dtype of `out`.
+        """`out` is register u0, and the inputs follow. The first of several has the dtype of `out`, and a lone one not.
 
         All are contiguous tensors of DirectML's own, and none is empty.
         """
-        registers = _carried_registers(tuple([None if tensor is None else tensor.dtype for tensor in inputs]))
+        carriers = _carriers(tuple([None if tensor is None else tensor.dtype for tensor in inputs]))
         heads = [None if tensor is None else dml_view(tensor, (1,), (1,)) for tensor in (out, *inputs)]
         settings = _CONSTANTS.pack(*constants, *[0] * (_CONSTANTS.size // 4 - len(constants)))
-        self._library.devshim_begin(self._handle, registers, len(registers), settings, *groups)
+        registers = b"".join(carriers)
+        self._library.devshim_begin(self._handle, registers, len(registers), len(carriers[0]), settings, *groups)
         try:
-            for at in range(0, len(registers), 2):
-                first, second = heads[registers[at]], heads[registers[at + 1]]
+            for carried in carriers:
+                first, *others = (heads[register] for register in carried)
                 assert first is not None
-                carrier = raw.mul if first.dtype.is_floating_point else raw.bitwise_and
-                carrier(first, second, out=heads[0] if at + 2 == len(registers) else _unused_output(first.dtype))
+                if not others:
+                    raw.copy(first, heads[0])
+                else:
+                    carrier = raw.mul if first.dtype.is_floating_point else raw.bitwise_and
+                    carrier(first, *others, out=heads[0] if carried is carriers[-1] else _unused_output(first.dtype))
         finally:
             result = self._library.devshim_end()
         if result:
             problem = f"DirectML did not take devshim's shader (0x{result & 0xFFFFFFFF:08X})"
             raise ShaderError(located(f"{problem}; update the GPU's driver, or run the program with --backend cpu"))
+
+
+@functools.cache
+def load(name: str, **macros: int) -> Shader:
+    """The shader in csrc/ of that name."""
+    folder, parts = Path(__file__).with_name("csrc"), [f"#define {macro} {value}" for macro, value in macros.items()]
+    for file in ("half.hlsl", f"{name}.hlsl"):
+        parts += [f'#line 1 "{file}"', (folder / file).read_text(encoding="ascii")]
+    return Shader("\n".join(parts))
 
 
 def _compile(source: str) -> bytes:
@@ -66,14 +80,16 @@ def _compile(source: str) -> bytes:
 
 
 @functools.cache
-def _carried_registers(dtypes: tuple[torch.dtype | None, ...]) -> bytes:
-    """Two for each carrier, whose operands must agree in dtype. The last carrier has the dtype of the output."""
+def _carriers(dtypes: tuple[torch.dtype | None, ...]) -> list[bytes]:
+    """The registers of each: one for a cast, or else two of one dtype. The last has the dtype of the output."""
+    if len(dtypes) == 1:
+        return [bytes([1])]
     registers: list[int] = []
     for dtype in reversed(dict.fromkeys(dtypes)):
         if dtype is not None:
             alike = [register for register, other in enumerate(dtypes, 1) if other is dtype]
             registers += alike + alike[: len(alike) % 2]
-    return bytes(registers)
+    return [bytes(registers[at : at + 2]) for at in range(0, len(registers), 2)]
 
 
 @functools.cache

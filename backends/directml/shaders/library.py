@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_size_t, c_uint, c_void_p
 from importlib import metadata
 from pathlib import Path
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 PATH = Path(__file__).with_name("devshim_directml.dll")
 # The library changes DirectML's method tables, and relies on how torch-directml calls them. These were checked.
 _TORCH_DIRECTML = "0.2.5.dev240914"
@@ -45,7 +45,7 @@ def load() -> ctypes.CDLL:
     if library.devshim_interface_version() != _INTERFACE_VERSION:
         raise ShaderError("the shader library is left from another version of devshim")
     library.devshim_create_shader.argtypes, library.devshim_create_shader.restype = [c_char_p, c_size_t], c_void_p
-    library.devshim_begin.argtypes = [c_void_p, c_char_p, c_uint, c_char_p, c_uint, c_uint]
+    library.devshim_begin.argtypes = [c_void_p, c_char_p, c_uint, c_uint, c_char_p, c_uint, c_uint]
     library.devshim_begin.restype = None
     # PyDLL keeps the GIL, so that two threads cannot both wrap the methods.
     if result := ctypes.PyDLL(str(PATH)).devshim_install(ctypes.CDLL(str(_directml())).DMLCreateDevice):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
@@ -13,7 +10,7 @@ from devshim.quantization.weight import Layout, PackedWeight
 
 from .. import raw
 from ..tensor_subclasses import HostTensor, dml_tensor, dml_view
-from .launch import MAX_GROUPS, Shader
+from . import launch
 
 # The weight is read once for this many tokens. For more than MAX_TOKENS, it is expanded for DirectML's own product.
 _TOKENS_AT_ONCE, MAX_TOKENS = 8, 64
@@ -40,7 +37,7 @@ def takes(x: Tensor, weight: PackedWeight) -> bool:
         and len(x) <= MAX_TOKENS
         and weight.bits in (4, 8)
         and weight.inputs % step == 0
-        and weight.outputs <= MAX_GROUPS * _OUTPUTS_PER_THREAD
+        and weight.outputs <= launch.MAX_GROUPS * _OUTPUTS_PER_THREAD
         and max(weight.outputs, len(x)) * weight.inputs < 2**30
         # Packed weights in a bfloat16 or float64 storage are viewed as bytes on the host.
         and not any(isinstance(tensor, HostTensor) for tensor in (x, *weight.tensors()))
@@ -64,13 +61,6 @@ def multiply(x: Tensor, weight: PackedWeight) -> Tensor:
     width = outputs + (is_half and outputs % 2)
     out = raw.empty((tokens, width), x.dtype)
     grid = -(-outputs // (across * _OUTPUTS_PER_THREAD)), -(-tokens // _TOKENS_AT_ONCE)
-    _shader(name, weight.bits, across, along)(grid, out, inputs, constants)
+    macros = {name: 1, "BITS": weight.bits, "ACROSS": across, "ALONG": along}
+    launch.load("matmul", TOKENS=_TOKENS_AT_ONCE, NESTED_BLOCK=NESTED_BLOCK, **macros)(grid, out, inputs, constants)
     return out if width == outputs else raw.cast(dml_view(out, (tokens, outputs), (width, 1)), x.dtype)
-
-
-@functools.cache
-def _shader(layout: str, bits: int, across: int, along: int) -> Shader:
-    macros = {layout: 1, "BITS": bits, "ACROSS": across, "ALONG": along}
-    macros |= {"TOKENS": _TOKENS_AT_ONCE, "NESTED_BLOCK": NESTED_BLOCK}
-    source = Path(__file__).with_name("csrc").joinpath("matmul.hlsl").read_text(encoding="ascii")
-    return Shader("".join(f"#define {name} {value}\n" for name, value in macros.items()) + "#line 1\n" + source)

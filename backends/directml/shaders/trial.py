@@ -15,9 +15,9 @@ from devshim.hardware import probe
 from devshim.quantization import formats
 from devshim.quantization.weight import PackedWeight
 
-from .. import device, transfer
+from .. import device, raw, transfer
 from ..video_memory import Adapter
-from . import library, matmul
+from . import library, matmul, rounding
 
 _TRIAL = f"""
 import devshim
@@ -32,6 +32,7 @@ _INPUTS, _OUTPUTS, _GROUP = 576, 40, 64
 def shaders_work(adapter_name: str) -> bool:
     if failure := library.why_unavailable() or _failure(adapter_name):
         warn_once(f"quantized layers run as several of DirectML's operators, which is slower, since {failure}")
+    rounding.is_enabled = not failure
     return not failure
 
 
@@ -57,6 +58,10 @@ def try_shaders() -> None:
             if not (error := (found - expected).norm() / expected.norm()) < limit:
                 raise ArithmeticError(f"the shader is wrong by {error:.2g} on a {weight.name} layer")
         print(weight.name, "works")  # A child that stays silent for too long is ended.
+    wide = torch.randn(1001) * 2.0 ** torch.randint(-26, 17, (1001,))
+    narrow = rounding.round_into(raw.empty(wide.shape, torch.float16), transfer.upload(wide))
+    if not torch.equal(transfer.download(narrow), wide.half()):
+        raise ArithmeticError("the shader does not round to the nearest float16")
 
 
 def _samples() -> Iterator[Callable[[Callable[[Tensor], Tensor]], PackedWeight]]:

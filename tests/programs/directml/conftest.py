@@ -30,6 +30,7 @@ def count():
 @pytest.fixture
 def without_shaders(monkeypatch):
     monkeypatch.setattr("devshim.backends.directml.shaders.matmul.MAX_TOKENS", 0)
+    monkeypatch.setattr("devshim.backends.directml.shaders.rounding.is_enabled", False)
 
 
 @pytest.fixture

@@ -9,11 +9,19 @@ import pytest
 import torch
 from packing import FORMATS, random_cases, relative_error, sample
 
-from devshim.backends.directml import raw
-from devshim.backends.directml.shaders import launch, library, matmul, trial
+from devshim.backends.directml import float16, raw
+from devshim.backends.directml.shaders import launch, library, matmul, rounding, trial
+from devshim.core.state import state
 from devshim.errors import DevshimError
 
 FUSED = [name for name in FORMATS if name[-1] not in "23"]
+
+
+@pytest.fixture(autouse=True)
+def only_for_products():
+    """So that other tests see DirectML's own rounding, and `launches` counts products alone."""
+    assert trial.shaders_work(state.interface.name)
+    rounding.is_enabled = False
 
 
 @contextlib.contextmanager
@@ -94,6 +102,30 @@ def test_every_kind_of_float16_result_is_the_nearest():
     with launches(1):
         found = layer.to("cuda")(torch.tensor([1, 0, 0, 0]).half().cuda())
     torch.testing.assert_close(found.cpu(), scales.half(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_rounding_gives_the_nearest_float16_in_one_operator(monkeypatch, count):
+    monkeypatch.setattr(rounding, "is_enabled", True)
+    monkeypatch.setattr(float16, "casts_are_exact", lambda: False)
+    monkeypatch.setattr(launch, "MAX_GROUPS", 7)
+    every = torch.arange(2**16, dtype=torch.int32).short().view(torch.float16).float()
+    ties = ((every + every.roll(-1)) / 2).nan_to_num(65520, 1e30, -65520)
+    wide = torch.stack([every, ties, ties.nextafter(every), ties.nextafter(ties * 2)])
+    with launches(1):
+        found = wide.cuda().half().cpu()
+    assert torch.equal(found.isnan(), wide.isnan())
+    assert torch.equal(*(x.nan_to_num(0, math.inf, -math.inf).view(torch.int16) for x in (found, wide.half())))
+    x = torch.ones(5).cuda()
+    assert count(x.half).operators == 1
+
+
+@pytest.mark.parametrize("part", [0, slice(3), slice(4), slice(1, 4), slice(0, 6, 2)], ids=str)
+def test_rounding_into_a_view_leaves_the_rest_alone(monkeypatch, part):
+    monkeypatch.setattr(rounding, "is_enabled", True)
+    expected, wide = torch.randn(7).half(), torch.randn(9)
+    found = expected.cuda()
+    found[part], expected[part] = wide.cuda()[2:][part], wide[2:][part]
+    assert torch.equal(found.cpu(), expected)
 
 
 def test_a_nan_stays_in_its_own_token():
@@ -187,7 +219,7 @@ def test_directmls_operators_serve_where_the_shaders_may_not(monkeypatch, capfd,
     layer, x = sample("int4", 8, 32), torch.randn(1, 32)
     with launches(0):
         assert relative_error(layer.to("cuda")(x.cuda()), x.double() @ layer.matrix.T) < 1e-5
-    assert reason in capfd.readouterr().err
+    assert reason in capfd.readouterr().err and not rounding.is_enabled
 
 
 def test_the_trial_notices_a_wrong_result(monkeypatch):

@@ -1,6 +1,6 @@
 /* Runs a compute shader in torch-directml's own command list, which no interface of torch-directml exposes.
  *
- * Between devshim_begin and devshim_end, the caller issues carriers: operators with two inputs, which exist only to
+ * Between devshim_begin and devshim_end, the caller issues carriers: small operators, which exist only to
  * show their buffers to DirectML's BindInputs. Later, on its own thread, torch-directml asks DirectML to record them.
  * The shader is then recorded in place of the last, and the others are dropped. So torch-directml still sees to the
  * order, the barriers and the buffers' lifetimes.
@@ -17,8 +17,8 @@
 
 #define EXPORT __declspec(dllexport)
 
-/* launch.py has the same numbers. The output is register u0. */
-enum { INTERFACE_VERSION = 1, REGISTERS = 8, CONSTANTS = 16, OPERANDS = 2 };
+/* library.py and launch.py have the same numbers. The output is register u0. */
+enum { INTERFACE_VERSION = 2, REGISTERS = 8, CONSTANTS = 16 };
 
 /* From DirectML.h, which MinGW lacks. */
 DEFINE_GUID(IID_IDMLDevice, 0x6dbd6437, 0x96fd, 0x423f, 0xa9, 0x8c, 0xae, 0x5e, 0x7c, 0x2a, 0x57, 0x3f);
@@ -56,7 +56,7 @@ static _Thread_local struct {
     job job;
     /* For each input of each carrier that is still to come, its register. */
     const BYTE *registers;
-    UINT remaining;
+    UINT remaining, operands;
     IUnknown *carrier;
     HRESULT result;
 } launch;
@@ -142,13 +142,13 @@ static D3D12_GPU_VIRTUAL_ADDRESS address_of(const binding *bound) {
 static void bind_inputs(IUnknown *table, UINT count, const binding *bindings) {
     directml_bind_inputs(table, count, bindings);
     /* An operator that is new is first initialized, with bindings of another kind. */
-    if (!launch.job.shader || !are_buffers(count, bindings, OPERANDS)) return;
-    if (launch.remaining < OPERANDS) {
+    if (!launch.job.shader || !are_buffers(count, bindings, launch.operands)) return;
+    if (launch.remaining < count) {
         launch.result = E_UNEXPECTED;
         return;
     }
-    for (UINT index = 0; index < OPERANDS; index++) launch.job.addresses[*launch.registers++] = address_of(&bindings[index]);
-    launch.remaining -= OPERANDS;
+    for (UINT index = 0; index < count; index++) launch.job.addresses[*launch.registers++] = address_of(&bindings[index]);
+    launch.remaining -= count;
     launch.carrier = table;
 }
 
@@ -241,12 +241,14 @@ EXPORT shader *devshim_create_shader(const void *code, size_t size) {
     return made;
 }
 
-/* `registers` must stay valid until devshim_end. */
-EXPORT void devshim_begin(shader *self, const BYTE *registers, UINT count, const UINT *constants, UINT x, UINT y) {
+/* Each carrier has `operands` inputs. `registers` must stay valid until devshim_end. */
+EXPORT void devshim_begin(shader *self, const BYTE *registers, UINT count, UINT operands, const UINT *constants,
+                          UINT x, UINT y) {
     launch.job = (job){.shader = self, .groups = {x, y}};
     memcpy(launch.job.constants, constants, sizeof launch.job.constants);
     launch.registers = registers;
     launch.remaining = count;
+    launch.operands = operands;
     launch.carrier = NULL;
     launch.result = E_PENDING;
 }

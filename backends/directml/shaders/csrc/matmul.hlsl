@@ -35,14 +35,6 @@ uint4 gather(RWByteAddressBuffer buffer, uint4 words) {
     return uint4(buffer.Load(words.x * 4), buffer.Load(words.y * 4), buffer.Load(words.z * 4), buffer.Load(words.w * 4));
 }
 
-// To the nearest, ties to even. f32tof16 may round toward zero, and never overflow.
-uint4 to_half(float4 value) {
-    uint4 size = asuint(value) & 0x7fffffff;
-    uint4 normal = min((size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13, 0x7c00);
-    uint4 subnormal = (uint4)round(asfloat(min(size, 0x38800000)) * 16777216.0);
-    return (asuint(value) >> 16 & 0x8000) | (size > 0x7f800000 ? 0x7e00 : size < 0x38800000 ? subnormal : normal);
-}
-
 // Each layout has an `unpack`, which gives one step's weights for the four outputs in `rows`.
 
 #if defined(ROWWISE)
