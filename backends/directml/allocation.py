@@ -120,10 +120,14 @@ def _set_(tensor: Tensor, source: Tensor) -> Tensor:
     return tensor
 
 
+def may_have_widened(tensor: Tensor) -> bool:
+    return _bfloat16_was_asked_for and tensor.dtype is torch.float32
+
+
 def _view_as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is tensor.dtype:
         return aten.alias(tensor)  # type: ignore[no-any-return]
-    if _bfloat16_was_asked_for and tensor.dtype is torch.float32 and dtype.itemsize < 4:
+    if may_have_widened(tensor) and dtype.itemsize < 4:
         raise DevshimError(
             located(
                 "this tensor may stand for a bfloat16 one, whose bits DirectML does not keep; "

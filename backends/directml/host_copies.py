@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,33 +13,40 @@ from . import device, transfer
 from .tensor_subclasses import HostTensor, OffsetView, dml_view
 
 
+class _Place(NamedTuple):
+    # Tells its storage from others.
+    address: int
+    # A tensor whose download holds the storage.
+    storage: Tensor
+    offset_in_bytes: int
+
+
 @contextlib.contextmanager
 def host_copies(tensors: Sequence[Tensor], written: Collection[int]) -> Iterator[list[Tensor]]:
     """Each storage is copied whole and once, so that tensors which overlap on the device do so on the host."""
     with torch.no_grad():
-        places = [_place(tensor) for tensor in tensors]
-        storages: dict[int, Tensor] = {}
-        for key, storage, _ in places:
-            if key not in storages or storage.nbytes > storages[key].nbytes:
-                storages[key] = storage
-        copies = {key: transfer.download(storage) for key, storage in storages.items()}
-        yield [_view(copies[key], offset, tensor) for tensor, (key, _, offset) in zip(tensors, places, strict=True)]
-        for key in {places[position][0] for position in written}:
-            transfer.write_back(storages[key], copies[key])
+        places = {at: _place(tensor) for at, tensor in enumerate(tensors) if device.holds(tensor) and tensor.numel()}
+        storages = {
+            place.address: place.storage for place in sorted(places.values(), key=lambda each: each.storage.nbytes)
+        }
+        copies = {address: transfer.download(storage) for address, storage in storages.items()}
+        lent = [tensor if tensor.numel() else torch.empty_like(tensor, device=device.CPU) for tensor in tensors]
+        for at, place in places.items():
+            lent[at] = _view(copies[place.address], place.offset_in_bytes, tensors[at])
+        yield lent
+        for address in {places[at].address for at in written if at in places}:
+            transfer.write_back(storages[address], copies[address])
 
 
-def _place(tensor: Tensor) -> tuple[int, Tensor, int]:
-    """What tells its storage from others, a tensor over that storage, and its own offset in that, in bytes."""
+def _place(tensor: Tensor) -> _Place:
     offset = int(tensor.storage_offset()) * tensor.element_size()
-    if not device.holds(tensor) or not tensor.numel():
-        return id(tensor), tensor, offset if device.is_cpu(tensor) else 0
     if isinstance(tensor, HostTensor):
         if tensor.mirror is None or not tensor.mirror.original.is_contiguous():
-            return tensor.host.untyped_storage().data_ptr(), tensor, offset
-        key, storage, start = _place(tensor.mirror.original)
-        return key, storage, start + offset
+            return _Place(tensor.host.untyped_storage().data_ptr(), tensor, offset)
+        address, storage, start = _place(tensor.mirror.original)
+        return _Place(address, storage, start + offset)
     whole, root = tensor.untyped_storage(), tensor.root if isinstance(tensor, OffsetView) else tensor
-    return whole.data_ptr(), dml_view(root, [whole.nbytes() // tensor.element_size()], [1]), offset
+    return _Place(whole.data_ptr(), dml_view(root, [whole.nbytes() // tensor.element_size()], [1]), offset)
 
 
 def _view(copy: Tensor, offset: int, like: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class DirectMlInterface(DeviceInterface):
     kernel_operand, stored_dtype = staticmethod(dml_tensor), staticmethod(allocation.stored_dtype)
     upload, store = staticmethod(transfer.upload), staticmethod(transfer.store)
     write_back, host_copies = staticmethod(transfer.write_back), staticmethod(host_copies)
+    may_have_widened = staticmethod(allocation.may_have_widened)
 
     def __init__(self, index: int, name: str) -> None:
         self.name, self.device = name, torch.device(device.TYPE, index)

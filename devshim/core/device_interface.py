@@ -79,6 +79,10 @@ class DeviceInterface(ABC):
         """Lends CPU tensors with the same strides and overlaps. Those at the `written` positions are copied back."""
         raise NeedsCudaError(f"{self.name} cannot lend its tensors to a kernel on the CPU")
 
+    def may_have_widened(self, tensor: Tensor) -> bool:
+        """Whether the program may have asked for a narrower dtype than the tensor has, and so expect other bits."""
+        return False
+
     def place_storage(self, storage: Any, device: torch.device) -> Any:
         """What `torch.load` builds tensors from, for a storage that it has read and that belongs on the device."""
         return storage.to(device=device)

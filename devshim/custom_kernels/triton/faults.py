@@ -63,6 +63,15 @@ def needs_addresses(kernel: str) -> NeedsCudaError:
     )
 
 
+def needs_bfloat16_bits(kernel: str) -> NeedsCudaError:
+    return NeedsCudaError(
+        located(
+            f"the Triton kernel {kernel} takes the bits of a tensor that may stand for a bfloat16 one, which "
+            f"{state.interface.name} keeps as float32; use float16, or run the program with --backend cpu"
+        )
+    )
+
+
 def unreadable(name: str, line: str) -> DevshimError:
     return DevshimError(located(f"this Triton prints {name} in an unknown form ({line!r}); {versions.way_out()}"))
 

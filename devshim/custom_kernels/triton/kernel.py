@@ -62,11 +62,17 @@ class HostKernel:
     def _written(self) -> set[int]:
         return pointers.written(self._module)
 
+    @functools.cached_property
+    def _narrow(self) -> set[int]:
+        return pointers.narrow(self._module)
+
     def _launch_on_copies(self, grid: Grid, arguments: Sequence[Any]) -> None:
         """The device's own operators would not do: a kernel needs addresses, shifts and bit casts."""
         engine, tensors = self._engine, self._bind.tensors(arguments)
         if self._module.makes_pointers() or self._bind.has_bare_address(arguments):
             raise faults.needs_addresses(self.name)
+        if any(tensors[at] is not None and state.interface.may_have_widened(tensors[at]) for at in self._narrow):
+            raise faults.needs_bfloat16_bits(self.name)
         positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
         written = [at for at, position in enumerate(positions) if position in self._written]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from devshim.custom_kernels.triton.ir import Block, Module, Value
+from devshim.custom_kernels.triton.ir import SIZES, Block, Module, Value
 
 
 def read(module: Module) -> set[int]:
@@ -15,6 +15,13 @@ def read(module: Module) -> set[int]:
 
 def written(module: Module) -> set[int]:
     return _used_by(module, "tt.store", "tt.atomic_rmw", "tt.atomic_cas")
+
+
+def narrow(module: Module) -> set[int]:
+    """Those that point to elements of under 32 bits, or that are cast from float32 to such pointers."""
+    sources = _sources(module)
+    casts = [op.result for op in module.ops() if op.name == "tt.bitcast" and op.operands[0].pointee == "f32"]
+    return {at for each in (*module.parameters, *casts) if SIZES.get(each.pointee, 4) < 4 for at in sources[each]}
 
 
 def _used_by(module: Module, *names: str) -> set[int]:
