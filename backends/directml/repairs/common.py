@@ -157,6 +157,8 @@ def _pointwise_types(call: Call) -> tuple[torch.dtype, torch.dtype]:
         return torch.bool, torch.bool
     head, *rest = _operands(call).values()
     dtype = functools.reduce(torch.promote_types, [torch.result_type(head, other) for other in rest or [head]])
+    if name in ("eq", "ne") and call.self.dtype is torch.bool and type(call.other) is int and call.other in (0, 1):
+        dtype = torch.bool  # `mask == 0` need not go by way of int64.
     if name in _COMPARISONS:
         return dtype, torch.bool
     if dtype in INTEGERS and call.outputs and call.outputs[0].dtype in FLOATS:

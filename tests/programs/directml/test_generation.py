@@ -36,6 +36,13 @@ def test_isin(stops, invert, same_as_cpu):
     same_as_cpu(lambda *tensors: torch.isin(*tensors, invert=invert), tokens, torch.tensor(stops))
 
 
+def test_a_mask_is_compared_with_a_number_as_it_is(same_as_cpu, count):
+    mask = torch.tensor([True, False, True])
+    same_as_cpu(lambda x: torch.stack([test(number) for test in (x.eq, x.ne) for number in (0, 1, 2, -1)]), mask)
+    mask = mask.cuda()
+    assert count(lambda: mask == 0).operators <= 2
+
+
 def test_unfinished_sequences_are_a_product_of_bools(same_as_cpu):
     same_as_cpu(lambda x: x.tile(2, 1).ne(x[:2, None]).prod(dim=0), torch.tensor([5, 7, 9]))
 
