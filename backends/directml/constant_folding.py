@@ -44,6 +44,8 @@ def fold(call: Call) -> Any:
             return None
         hosts[id(tensor)] = values.clone()
     changes = {name: map_tensors(lambda each: hosts[id(each)], call.arguments[name]) for name in call.signature.inputs}
-    changes |= {name: torch.empty(0, dtype=call.arguments[name].dtype, device=device.CPU) for name in call.signature.outs}
+    changes |= {
+        name: torch.empty(0, dtype=call.arguments[name].dtype, device=device.CPU) for name in call.signature.outs
+    }
     result = call.again(**changes)
     return deliver(call, result) if call.outputs else map_tensors(transfer.upload, result)

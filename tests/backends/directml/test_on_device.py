@@ -1,6 +1,5 @@
 """Runs the CUDA-written tests on DirectML. A process takes long to start there, so each runs many."""
 
-import pytest
 from conftest import ROOT
 
 HERE = ROOT / "tests/backends/directml"
