@@ -51,4 +51,4 @@ def _place(tensor: Tensor) -> _Place:
 
 def _view(copy: Tensor, offset: int, like: Tensor) -> Tensor:
     view = torch.empty(0, dtype=like.dtype, device=device.CPU)
-    return view.set_(copy.untyped_storage(), offset // like.element_size(), like.shape, like.stride())  # type: ignore[call-overload, no-any-return]
+    return view.set_(copy.untyped_storage(), offset // like.element_size(), like.shape, like.stride())
