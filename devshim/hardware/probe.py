@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from devshim.core import cache, session
 
 TIME_LIMIT_SECONDS = 90
-_IMPORTING = "importing torch"
+# Code prints this before it imports torch, and something else afterwards.
+IMPORTING = "importing torch"
 # This failure says nothing about the GPU. A network disk can cause it.
 SLOW_IMPORT = "torch took too long to import"
 
 # Defines `operate`. A wheel with no kernels for the card passes is_available(), so only an operator settles it.
 OPERATION = f"""
-print("{_IMPORTING}")
+print("{IMPORTING}")
 import torch
 print("trying the GPU")
 
@@ -62,6 +63,6 @@ def _run(code: str, environment: Mapping[str, str | None]) -> ProbeResult:
 
     child = Child(code, {**environment, session.VARIABLE: None})
     lines = list(child.lines(TIME_LIMIT_SECONDS))
-    if child.timed_out and lines[-1:] == [_IMPORTING]:
+    if child.timed_out and lines[-1:] == [IMPORTING]:
         return ProbeResult(False, SLOW_IMPORT)
     return ProbeResult(False, child.failure) if child.failure else ProbeResult(True, "".join(lines[-1:]))

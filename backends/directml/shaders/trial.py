@@ -20,9 +20,11 @@ from ..video_memory import Adapter
 from . import library, matmul, rounding
 
 _TRIAL = f"""
-import devshim
+print("{probe.IMPORTING}")
+import devshim, torch
 devshim.patch(backend="directml", device={{}}, strict=False, profile=False, quiet=True)
 from {__name__} import try_shaders
+print("trying the shaders")
 try_shaders()
 """
 _INPUTS, _OUTPUTS, _GROUP = 576, 40, 64

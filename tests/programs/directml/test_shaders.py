@@ -13,6 +13,7 @@ from devshim.backends.directml import float16, raw
 from devshim.backends.directml.shaders import launch, library, matmul, rounding, trial
 from devshim.core.state import state
 from devshim.errors import DevshimError
+from devshim.hardware.child_process import Child
 
 FUSED = [name for name in FORMATS if name[-1] not in "23"]
 
@@ -220,6 +221,19 @@ def test_directmls_operators_serve_where_the_shaders_may_not(monkeypatch, capfd,
     with launches(0):
         assert relative_error(layer.to("cuda")(x.cuda()), x.double() @ layer.matrix.T) < 1e-5
     assert reason in capfd.readouterr().err and not rounding.is_enabled
+
+
+def test_a_slow_import_is_not_remembered_as_a_failure(monkeypatch):
+    def stalls_after_one_line(child, patience, real=Child.lines):
+        with contextlib.closing(real(child, patience)) as lines:
+            yield next(lines)
+        child.timed_out, child.failure = True, "it gave no answer"
+
+    monkeypatch.setattr(Child, "lines", stalls_after_one_line)
+    monkeypatch.setattr(trial, "_TRIAL", trial._TRIAL + "# Never tried before.")
+    with mock.patch.object(trial.cache, "remember") as remember:
+        assert not trial.shaders_work.__wrapped__(state.interface.name)
+    remember.assert_not_called()
 
 
 def test_the_trial_notices_a_wrong_result(monkeypatch):
