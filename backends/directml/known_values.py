@@ -18,7 +18,8 @@ from torch import Tensor
 from . import device, storages
 from .tensor_subclasses import HostTensor, OffsetView, dml_view, span
 
-DTYPES = frozenset({torch.int64, torch.int32, torch.bool})
+# Not int32, which holds packed weights.
+DTYPES = frozenset({torch.int64, torch.bool})
 # Enough for two positions for each token of a long prompt.
 MAX_ELEMENTS = 2**13
 _MAX_ENTRIES = 1024

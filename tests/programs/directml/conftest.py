@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import devshim
+from devshim.backends.directml.known_values import MAX_ELEMENTS
 from devshim.runtime.fallback import counter
 
 _BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -35,7 +36,7 @@ def without_shaders(monkeypatch):
 
 @pytest.fixture
 def with_known_values(on_directml, monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", MAX_ELEMENTS)
 
 
 @pytest.fixture(autouse=True)

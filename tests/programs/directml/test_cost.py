@@ -12,6 +12,8 @@ from devshim.runtime.fallback import counter
 # Stock torch-directml's, by benchmarks/directml_steps.py.
 STOCK_OPERATORS = {"gpt_training": 902, "gpt_token": 104, "resnet_inference": 69, "unet_inference": 36}
 
+pytestmark = pytest.mark.usefixtures("with_known_values")
+
 
 @pytest.mark.parametrize("make", [make for make in STEPS if make.__name__ in STOCK_OPERATORS])
 def test_a_step_issues_little_more_than_stock(make, count):

@@ -64,20 +64,17 @@ WRITES = {
     "on the CPU": lambda x, other: x.remainder_(2),
     "foreach": lambda x, other: torch._foreach_add_([x], [other]),
     "as bytes": lambda x, other: x.view(torch.uint8).fill_(1),
-    "sorted into": lambda x, other: torch.sort(other * -1, out=(x, torch.empty_like(x, dtype=torch.int64))),
+    "sorted into": lambda x, other: torch.sort(other * -1, out=(x, torch.empty_like(x))),
     "set": lambda x, other: x.set_(other),
     "resized": lambda x, other: x.resize_(3, 3).fill_(2),
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_is_noticed(name, dtype):
-    host, other = torch.tensor([[1, 2, 3], [4, 5, 6]], dtype=dtype), torch.tensor([[6, 5, 4], [3, 2, 7]], dtype=dtype)
+def test_a_write_is_noticed(name):
+    host, other = torch.tensor([[1, 2, 3], [4, 5, 6]]), torch.tensor([[6, 5, 4], [3, 2, 7]])
     x, other_on_device = host.cuda(), other.cuda()
     assert known_values.look_up(x) is not None
-    if name == "scatter":
-        other, other_on_device = other.long(), other_on_device.long()
     WRITES[name](x, unknown(other_on_device))
     WRITES[name](host, other)
     assert x.tolist() == in_memory(x) == host.tolist()
