@@ -67,7 +67,7 @@ def test_scan_knows_whether_a_kernel_can_run(scan, monkeypatch, version, grade):
     monkeypatch.setattr(versions, "installed", lambda: version)
     found = scan(KERNEL + "fast(x)").at(9)
     assert (found["grade"], found["fix"]) == (grade, versions.way_out() if grade == "blocks" else None)
-    assert scan(KERNEL + "fast(x)", backend="directml").at(9)["grade"] == "blocks"
+    assert scan(KERNEL + "fast(x)", backend="directml").at(9)["grade"] == grade
     assert scan("import liger_kernel.transformers")["verdict"] == grade
 
 
