@@ -28,6 +28,7 @@ from . import (
     transfer,
 )
 from .dispatch import DirectMlFallback
+from .host_copies import host_copies
 from .repairs import loss_scaling
 from .tensor_subclasses import HostTensor, dml_tensor
 
@@ -42,7 +43,8 @@ class DirectMlInterface(DeviceInterface):
     kernel_scope = device.inside_kernel
     kernel_operand, stored_dtype = staticmethod(dml_tensor), staticmethod(allocation.stored_dtype)
     upload, store = staticmethod(transfer.upload), staticmethod(transfer.store)
-    write_back = staticmethod(transfer.write_back)
+    write_back, host_copies = staticmethod(transfer.write_back), staticmethod(host_copies)
+    may_have_widened = staticmethod(allocation.may_have_widened)
 
     def __init__(self, index: int, name: str) -> None:
         self.name, self.device = name, torch.device(device.TYPE, index)
@@ -87,7 +89,10 @@ class DirectMlInterface(DeviceInterface):
 
     def quantized_matmul(self, x: torch.Tensor, weight: Any, transposed: bool) -> torch.Tensor | None:
         from . import rowwise
+        from .shaders import matmul, trial
 
+        if not transposed and matmul.takes(x, weight) and trial.shaders_work(self.name):
+            return matmul.multiply(x, weight)
         return rowwise.multiply(x, weight, transposed) if rowwise.takes(weight) else None
 
     def place_storage(self, storage: Any, device: torch.device) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import devshim
+from devshim.backends.directml.known_values import MAX_ELEMENTS
 from devshim.runtime.fallback import counter
 
 _BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -27,8 +28,21 @@ def count():
     return count_third_call
 
 
+@pytest.fixture
+def without_shaders(monkeypatch):
+    monkeypatch.setattr("devshim.backends.directml.shaders.matmul.MAX_TOKENS", 0)
+    monkeypatch.setattr("devshim.backends.directml.shaders.rounding.is_enabled", False)
+
+
+@pytest.fixture
+def with_known_values(on_directml, monkeypatch):
+    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", MAX_ELEMENTS)
+
+
 @pytest.fixture(autouse=True)
-def on_directml():
+def on_directml(monkeypatch):
+    # Otherwise the CPU would compute on the tests' small integer tensors, and hide the device's faults.
+    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", 0)
     assert str(devshim.device()).startswith("privateuseone")
     torch.cuda.init()
     torch.manual_seed(0)

@@ -1,0 +1,1 @@
+"""Compute shaders for quantized models, which run on the tensors' own buffers."""
