@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     import torch
 
 # Plain AVX-512 only emulates bfloat16, and torch's float16 convolutions are fast only with AMX.
-_FAST_WITH = {"bfloat16": {"avx512_bf16", "amx_bf16"}, "float16": {"amx_fp16"}}
+# Arm's "bf16" sums in float32, as a GPU does. Its instructions for float16 sum in float16, so they do not count.
+_FAST_WITH = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"amx_fp16"}}
 
 
 def slow_dtype_names() -> list[str]:
-    flags = set(processor.first_core().get("flags", "").split())
-    return [name for name, needed in _FAST_WITH.items() if not flags & needed]
+    return [name for name, needed in _FAST_WITH.items() if not processor.features() & needed]
 
 
 def slow_dtypes() -> frozenset[torch.dtype]:

@@ -18,6 +18,11 @@ def first_core() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
+def features() -> set[str]:
+    """x86 lists them under one name, and Arm under another."""
+    return set((first_core().get("flags") or first_core().get("Features", "")).split())
+
+
 def name() -> str:
     return first_core().get("model name") or platform.processor() or platform.machine()
 

@@ -1,5 +1,6 @@
 """A slice of the sweep of long 16-bit sums, on each kind of processor, and the ways to a first 16-bit tensor."""
 
+import io
 import os
 import pkgutil
 import re
@@ -9,6 +10,8 @@ import pytest
 import torch
 from conftest import ROOT, cpu_backend
 
+from devshim.backends.cpu import dtypes
+from devshim.hardware import processor
 from devshim.runtime import autocast_lists
 from devshim.runtime.autocast_lists import Policy
 
@@ -157,3 +160,19 @@ if hasattr(torch.jit, "script"):
             assert os.wait()[1] == 0
     """)
     assert set(result.stdout.splitlines()) == {"2 4096.0"} and len(result.stdout.splitlines()) >= 10
+
+
+@pytest.mark.parametrize(
+    ("line", "slow"),
+    [
+        ("Features\t: fp asimd fphp asimdhp asimddp", ["bfloat16", "float16"]),
+        ("Features\t: fp asimd fphp asimdhp asimdfhm sve svebf16 i8mm bf16", ["float16"]),
+        ("flags\t\t: fpu avx2 avx512f avx512_bf16", ["float16"]),
+    ],
+    ids=["Graviton2", "Graviton3", "Zen 4"],
+)
+def test_slow_dtypes_are_read_from_cpuinfo(monkeypatch, line, slow):
+    text = f"processor\t: 0\nBogoMIPS\t: 2100.00\n{line}\n\nprocessor\t: 1\n"
+    monkeypatch.setattr(processor, "open", lambda *args, **kwargs: io.StringIO(text), raising=False)
+    monkeypatch.setattr(processor, "first_core", processor.first_core.__wrapped__)
+    assert dtypes.slow_dtype_names() == slow
