@@ -142,7 +142,7 @@ def check_around(tree: Tree, read: ast.expr) -> Check | None:
         if check := check_at(tree, node):
             return check
         parent = tree.parent[node]
-        if is_device(tree, node, False) and isinstance(node, ast.expr) and _selects(parent, node):
+        if is_device(tree, node, False) and isinstance(node, ast.expr) and _selects(tree, parent, node):
             return Check(node, True)
         if not isinstance(parent, ast.Attribute | ast.Compare | ast.Call):
             break
@@ -150,8 +150,18 @@ def check_around(tree: Tree, read: ast.expr) -> Check | None:
     return None
 
 
-def _selects(parent: ast.AST, node: ast.AST) -> bool:
-    return isinstance(parent, ast.Match) or (isinstance(parent, ast.Subscript) and parent.slice is node)
+def _selects(tree: Tree, parent: ast.AST, node: ast.AST) -> bool:
+    if isinstance(parent, ast.Match):
+        patterns = (each for case in parent.cases for each in ast.walk(case.pattern))
+        return not all(_is_other_device(tree, each.value) for each in patterns if isinstance(each, ast.MatchValue))
+    return isinstance(parent, ast.Subscript) and parent.slice is node
+
+
+def _is_other_device(tree: Tree, node: ast.expr) -> bool:
+    """Such as "xpu" or `torch.device("meta")`, which neither side equals."""
+    if isinstance(node, ast.Call) and last_name(node.func) == "device" and node.args:
+        node = node.args[0]
+    return text_of(node) is not None and named_device(tree, node) is None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -193,5 +203,7 @@ def comparison_around(tree: Tree, read: ast.expr) -> tuple[Check, ast.expr] | No
     if not isinstance(parent, ast.Compare) or len(parent.ops) > 1 or not isinstance(parent.ops[0], ast.Eq | ast.NotEq):
         return None
     other = parent.left if parent.left is not node else parent.comparators[0]
+    if _is_other_device(tree, other):
+        return None
     is_type = isinstance(other, ast.Attribute) and other.attr == "type"
     return Check(parent, isinstance(parent.ops[0], ast.Eq)), getattr(other, "value", other) if is_type else other

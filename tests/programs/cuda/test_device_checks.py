@@ -183,3 +183,12 @@ def test_the_devices_work_is_done(x):
         x.clamp_(max=0.5)
     x = x.half() if x.is_cuda else x
     assert (x.tolist(), x.dtype) == ([0.5, 0.5], torch.float16)
+
+
+def test_a_check_for_another_kind_of_device_needs_no_side(x, no_guesses):
+    for unknown in map(torch.add, [x], [1]):
+        assert [unknown.device.type == "xpu", unknown.device == torch.device("meta")] == [False, False]
+        assert [unknown.device.type != "mps"] == [True]
+        match unknown.device.type:
+            case "xpu" | "npu":
+                pytest.fail("the tensor is on neither")
