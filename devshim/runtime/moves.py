@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from devshim.core import logging
 from devshim.core.patcher import Patcher
@@ -252,6 +253,10 @@ def _install_module_moves(patcher: Patcher) -> None:
 
         @patcher.replace(nn.Module, name)
         def move(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() and state.backend.shares_host_memory:
+                if (rest := _without_idle_device(self, args if name == "to" else (name,), kwargs)) is not None:
+                    return original(self, *rest[0], **rest[1]) if name == "to" and any(rest) else self
+                torch._dynamo.graph_break()  # Only a real tensor can be given a side.
             if name == "cuda":
                 placement.device("cuda", "" if _module_move.active else "Module.cuda()")
             elif name == "to":
@@ -268,6 +273,28 @@ def _install_module_moves(patcher: Patcher) -> None:
 
     for name in ("to", "cuda", "cpu"):
         wrap(name)
+
+
+def _without_idle_device(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The other arguments of a module's `.to(...)`, or None if it has somewhere to go."""
+    asked = device_argument(args, kwargs)
+    if asked is None or isinstance(asked, torch.dtype):
+        return args, kwargs
+    if not is_on(module, asked):
+        return None
+    rest = {key: value for key, value in kwargs.items() if key not in ("device", "tensor")}
+    return ((asked.dtype,) if isinstance(asked, Tensor) else ()) + args[1:], rest
+
+
+def is_on(module: nn.Module, asked: Any) -> bool:
+    """For Dynamo to trace. It answers and guards each `.device` here as it would for the caller of the move."""
+    wanted = asked.device if isinstance(asked, Tensor) else torch.device(placement.device_name(asked))
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.device.type != wanted.type or wanted.index not in (None, tensor.device.index):
+            return False
+    return True
 
 
 def _for_parser(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -79,6 +79,9 @@ def _move(translator: Any, tensor: Any, args: tuple[Any, ...], kwargs: dict[str,
     to = _destination(translator, asked)
     copy_is_given = len(args) == 4 or (len(args) == 3 and isinstance(args[1], bool))
     if to is not None and not copy_is_given and side_of(tensor.node) not in (to, None):
+        # A subclass's own `to` may take no `copy`.
+        if len(args) == 1 and not kwargs and not isinstance(asked, Proxy):
+            return Call("clone", (tensor,), {}, to)
         kwargs = {**kwargs, "copy": True}
     # The graph must not name a side: whoever runs it would move the tensor a second time.
     if to is not None and not isinstance(asked, Proxy):
@@ -114,6 +117,8 @@ def answer_method(variable: Any, name: str, args: list[Any], kwargs: dict[str, A
 
 
 def _answer_check(translator: Any, variable: Any, name: str) -> Any:
+    if translator.f_code is moves.is_on.__code__:
+        translator = traced_caller(translator)
     if not state.marks_storages or _kind(translator) not in (callers.PROGRAM, callers.DEVICE_PLACEMENT):
         # Dynamo has no handler for this one, and would take it for the property that devshim has put there.
         return ConstantVariable.create(variable.device.type == "cpu") if name == "is_cpu" and variable.device else None

@@ -47,6 +47,9 @@ def placement(x):
 FUNCTIONS = {
     "cuda": lambda x: x.cuda() + x.cuda(0, non_blocking=True),
     "to": lambda x: x.to("cuda") + x.to(DEVICE) + x.to(device="cuda:1") + x.to(0) + x.to(**OPTIONS),
+    "unbound": lambda x: (
+        torch.Tensor.to(x, "cuda") + torch.Tensor.cuda(torch.Tensor.cpu(x)) + torch.Tensor.type_as(x, x)
+    ),
     "device": lambda x: x.to(torch.device("cuda", 0)) + x.to(torch.device(cuda.current_device())),
     "factories": lambda x: x + torch.ones(2, device="cuda") + torch.ones(2, device=0) + torch.ones(2, **OPTIONS),
     "from_data": lambda x: x + torch.tensor([1.0], device="cuda") + torch.as_tensor(1.0, device=DEVICE),
@@ -88,6 +91,27 @@ def test_compiled_cpu_is_a_snapshot():
     snapshots = torch.compile(lambda x: (x.cpu(), x.to("cpu")), fullgraph=True, backend="aot_eager")(x)
     x.zero_()
     assert [snapshot.tolist() for snapshot in snapshots] == [[1, 1], [1, 1]]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this Dynamo cannot trace a module's moves")
+def test_a_module_that_is_there_already_needs_no_graph_break():
+    def function(x):
+        return layer.to(x.device)(x) + layer.cuda()(x) + layer.to(x)(x) + layer.to(device="cuda", dtype=x.dtype)(x)
+
+    layer, x = nn.Linear(2, 2).cuda(), torch.ones(2).cuda()
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(x), 4 * layer(x))
+    layer.cpu()
+    torch.compile(function, backend="eager")(x)
+    assert layer.weight.is_cuda
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_a_subclass_that_calls_torchs_move():
+    class Logged(torch.Tensor):
+        def to(self, *args):
+            return super().to(*args)
+
+    assert torch.compile(lambda x: x.to("cuda") + 1, backend="eager")(torch.ones(1).as_subclass(Logged)).item() == 2
 
 
 def test_a_graph_break_adds_no_graphs_of_ours():
