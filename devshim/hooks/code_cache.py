@@ -27,8 +27,8 @@ def load(path: str, source: bytes) -> Compiled | None:
 
 
 def store(path: str, source: bytes, compiled: Compiled) -> None:
-    if not sys.dont_write_bytecode:
-        cache.write(_entry(path), _key(path, source), marshal.dumps(tuple(compiled)))
+    """Also with PYTHONDONTWRITEBYTECODE, which many images set: there pip has compiled each library for Python."""
+    cache.write(_entry(path), _key(path, source), marshal.dumps(tuple(compiled)))
 
 
 def rewriter_version() -> str:
@@ -39,7 +39,8 @@ def rewriter_version() -> str:
 def _entry(path: str) -> str:
     assert state.session is not None
     name = f"{source_hash(os.fsencode(path)).hex()}.{sys.implementation.cache_tag}.{sys.flags.optimize}"
-    return os.path.join(sys.pycache_prefix or state.session.cache_folder, "devshim-bytecode", name)
+    prefix = None if sys.dont_write_bytecode else sys.pycache_prefix
+    return os.path.join(prefix or state.session.cache_folder, "devshim-bytecode", name)
 
 
 def _key(path: str, source: bytes) -> bytes:

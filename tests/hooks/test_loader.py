@@ -70,10 +70,18 @@ def test_the_cache_follows_the_source_and_the_optimisation_level(project):
 
 
 def test_pythons_bytecode_settings_are_honoured(project):
-    project.script(PROBE, env={"PYTHONDONTWRITEBYTECODE": "1"})
-    project.run("main.py", env={"PYTHONPYCACHEPREFIX": str(project.folder / "prefix")})
+    prefix = {"PYTHONPYCACHEPREFIX": str(project.folder / "prefix")}
+    project.script(PROBE, env=prefix)
     assert not (project.cache / "devshim-bytecode").exists()
     assert len(list((project.folder / "prefix" / "devshim-bytecode").iterdir())) == 1
+
+
+def test_without_bytecode_only_devshims_own_cache_is_written(project):
+    project.write("helper.py", PROBE)
+    settings = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONPYCACHEPREFIX": str(project.folder / "prefix")}
+    project.script("import helper", env=settings)
+    assert sorted(path.name for path in project.folder.iterdir()) == ["helper.py", "main.py"]
+    assert len(list((project.cache / "devshim-bytecode").iterdir())) == 1
 
 
 def test_every_way_to_load_a_file(project):
