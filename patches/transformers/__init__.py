@@ -123,6 +123,7 @@ PATCH = Patch(
         "transformers.utils.import_utils": _adapt_checks,
         "transformers.modeling_utils": _adapt_models,
         "transformers.dynamic_module_utils": _adapt_import_check,
+        "transformers.quantizers.quantizer_finegrained_fp8": lazy(f"{__name__}.fp8", "adapt"),
         "transformers.quantizers.quantizer_mxfp4": lazy(f"{__name__}.mxfp4", "adapt"),
     },
     rules=[

@@ -22,13 +22,17 @@ def assert_loads_as(model, folder, weights, **quantization):
 
 
 def test_fp8(tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes))
+    if not hasattr(transformers, "FineGrainedFP8Config"):
+        pytest.skip("this transformers has no FP8")
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, attention_bias=True, **sizes))
     weights = dict(model.state_dict())
-    for name in [name for name in weights if "_proj" in name]:
-        codes = (weights[name] * 2048).to(torch.float8_e4m3fn)
-        weights[name].copy_(codes.float() / 2048)
-        weights |= {name: codes, f"{name}_scale_inv": torch.full((1, 1), 1 / 2048)}
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        scales = 2.0 ** -torch.randint(8, 12, [size // 128 for size in weights[name].shape])
+        spread = torch.kron(scales, torch.ones(128, 128))
+        codes = (weights[name] / spread).to(torch.float8_e4m3fn)
+        weights[name].copy_(codes.float() * spread)
+        weights |= {name: codes, f"{name}_scale_inv": scales}
     assert_loads_as(model, tmp_path, weights, quant_method="fp8", weight_block_size=[128, 128])
 
 
