@@ -67,6 +67,19 @@ def test_random_shards_differ_and_a_sharded_step_is_replayed(project):
 
 
 @cpu_backend
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("accelerate"), reason="it needs the libraries of the test extra")
+def test_trainer_with_the_first_fsdp_gives_the_weights_of_one_process(project):
+    import torch
+    from safetensors.torch import load_file
+
+    program = ROOT / "tests/programs/trainer_ranks.py"
+    project.run(program, "one")
+    project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", program, "two")
+    torch.testing.assert_close(*(load_file(project.folder / name / "model.safetensors") for name in ("one", "two")))
+
+
+@cpu_backend
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="it needs deepspeed")
 def test_deepspeed_gives_the_weights_of_one_process(project):
     result = project.run("torchrun", *LOOPBACK, "--nproc-per-node", "2", ROOT / "tests/programs/deepspeed_ranks.py")
