@@ -18,7 +18,7 @@ from devshim.hooks import portable
 from devshim.rewrite.tree import Tree
 from devshim.runtime import call_sites
 
-_NO_KERNEL = re.compile(r"Could not run '(\w+)::(\w+)[.\w]*' with arguments from the '(?:CPU|PrivateUse1)' backend")
+_NO_KERNEL = re.compile(r"Could not run '(\w+)::([.\w]+)' with arguments from the '(?:CPU|PrivateUse1)' backend")
 
 
 def cause_of(error: Exception) -> str | None:

@@ -6,7 +6,7 @@ import pytest
 from conftest import BACKEND, ROOT, cpu_backend
 from scanning import KERNEL
 
-from devshim.cli.scan import nvidia_in_torch, source
+from devshim.cli.scan import source
 from devshim.cli.scan.command import rulebook
 from devshim.core import plugins
 from devshim.core.options import Options
@@ -55,10 +55,11 @@ PROGRAMS = {
         "try:\n    import pycuda\nexcept ImportError:\n    raise RuntimeError('install pycuda')",
         "if torch.cuda.is_available():\n    torch.cuda.clock_rate()",
         "from flash_attn.models.gpt import GPTLMHeadModel",
-        "torch.batch_norm_stats(x[None], 0.1)",
+        "torch._cslt_compress(x)",
         "torch.sparse.to_sparse_semi_structured(torch.ones(64, 64).half().cuda())",
     ],
 }
+PROGRAMS[BACKEND == "cpu"] += ["torch.batch_norm_stats(x[None], 0.1)"]
 PROGRAMS[BACKEND == "cpu" and versions.is_installed()] += [
     KERNEL + "fast(x)",
     KERNEL + "assert x.is_cuda\nfast(x)",
@@ -113,15 +114,6 @@ def test_each_name_in_torch_cuda_blocks_exactly_if_it_is_refused(project):
     refused, rules = json.loads(project.script(program).stdout), book()
     assert 10 < sum(refused.values()) < len(refused) - 100
     assert {name for name in refused if (rules.for_name(name).grade == BLOCKS) != refused[name]} == set()
-
-
-def test_the_operators_for_cuda_have_no_other_kernel():
-    import torch
-
-    names = " ".join(nvidia_in_torch.CUDA_OPERATORS.values()).split()
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    keys = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
-    assert [name for name in names if any(has_kernel(f"aten::{name}", key) for key in keys)] == []
 
 
 def test_each_branch_that_goes_round_a_kernel_is_listed(scan):

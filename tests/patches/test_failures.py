@@ -15,7 +15,7 @@ CASES = {
     "try:\n    import tinycudann as tcnn\nexcept Exception:\n    pass\ntcnn.Network()": CAUGHT,
     "from guards import HAS\nassert HAS": CAUGHT,
     "from flags import HAS\nassert HAS": "portable version, add `--include flash_attn`",
-    "import torch\ntorch.cudnn_affine_grid_generator(torch.ones(1, 2, 3).cuda(), 1, 1, 1, 1)": "only for CUDA; use the",
+    "import torch\ntorch._cslt_compress(torch.ones(2, 2).cuda())": "only for CUDA; keep the weights dense",
     # These have nothing to do with CUDA.
     "import no_such_package": None,
     GUARD.format("no_such_package") + "fast(1)": None,
