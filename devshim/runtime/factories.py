@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import sys
-from types import BuiltinFunctionType, FrameType, FunctionType
+from types import BuiltinFunctionType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -189,12 +189,24 @@ class _FromData(_Factory):
         original = _warning_for(sys._getframe(1), self._original, data)
         if state.loaded_interface is None:
             return original(*args, **kwargs)
+        if args and hasattr(type(data), "__cuda_ndarray__") and state.backend.shares_host_memory:
+            args = (data := _from_device_array(data)), *args[1:]
         if self.__name__ in ("as_tensor", "asarray") and kwargs.get("device") is not None:
             return _share_or_move(original, data, args, kwargs)
         return make(original, args, kwargs, args[1] if self.__name__.startswith("sparse_coo") and args[1:] else data)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__name__ if getattr(torch, self.__name__) is self else super().__reduce__()
+
+
+def _from_device_array(array: Any) -> Tensor:
+    """An array of numba's, whose memory is the host's here. The tensor shares it, and keeps it alive."""
+    import numpy
+
+    placement.request_cuda()
+    described = {key: array.__cuda_array_interface__[key] for key in ("shape", "strides", "typestr", "data")}
+    view = numpy.asarray(SimpleNamespace(__array_interface__=described | {"version": 3}, owner=array))
+    return sides.mark(torch.from_numpy(view), state.current_index)
 
 
 def _warning_for(frame: FrameType, original: dispatcher.Kernel, data: Any) -> dispatcher.Kernel:

@@ -44,6 +44,8 @@ setup(ext_modules=[CUDAExtension("roi", ["csrc/roi.cpp", "csrc/roi.cu"])])
         ("torch.cuda.power_draw()", "blocks", "blocks", "works"),
         ("torch.ops.aten._scaled_dot_product_flash_attention.default(x)", "changes", "blocks", None),
         ("torch.ops.aten._cudnn_rnn.default(x)", "blocks", "blocks", None),
+        ("from numba import cuda; cuda.to_device(x)", "changes", "changes", "blocks"),
+        ("from numba import cuda; cuda.compile_ptx(x, ())", "blocks", "blocks", "blocks"),
         ("import cupy; cupy.fft.fft(x)", "blocks", "blocks", "changes"),
         ("import tensorrt", "blocks", "blocks", "blocks"),
         ("import deform_conv_cuda", "blocks", "blocks", "blocks"),

@@ -117,8 +117,9 @@ class Conditions:
             last = function.body[-1]
             if isinstance(last, ast.Return) and last.value and (check := check_at(self.tree, last.value)):
                 return check.on_cuda
-        is_false = self.tree.imported_name(call.func) == "numba.cuda.is_available" or self._looks_for_absent(call)
-        return False if is_false else None
+        if self.tree.imported_name(call.func) == "numba.cuda.is_available":
+            return self.book.backend.emulates_cuda
+        return False if self._looks_for_absent(call) else None
 
     def _looks_for_absent(self, call: ast.Call) -> bool:
         """As `is_torch_npu_available()`, `is_vllm_available()` and `find_spec("cupy")` do."""
