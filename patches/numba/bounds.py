@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.ir import SetItem, StaticSetItem
 from numba.core.lowering import BaseLower
 from numba.cuda import cudaimpl
 from numba.cuda.target import CUDATargetContext
@@ -19,6 +20,8 @@ from devshim.core.patcher import Patcher
 
 # Given an array's start, an address outside the array and a site, this function returns the address to use.
 LOCATE = "devshim.locate"
+# This one is told of each access to an element: its address, whether it is a write, and the site.
+ACCESS = "devshim.access"
 # The program's file and line, by the number of each site. 0 stands for none.
 sites = [""]
 _I64 = ir.IntType(64)
@@ -32,6 +35,8 @@ def install(patcher: Patcher) -> None:
         pointer, shape, strides = original(context, builder, kind, array, *args, **kwargs)
         if isinstance(context, CUDATargetContext):
             pointer = _guarded(builder, kind, array, pointer, shape)
+            if not shape:
+                _report_access(builder, pointer)
         return pointer, shape, strides
 
     def for_atomic(context: Any, builder: Any, kind: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,19 +65,28 @@ def _guarded(builder: Any, kind: Any, array: Any, pointer: Any, view_shape: Any 
     return builder.load(chosen)
 
 
+def _report_access(builder: Any, pointer: Any) -> None:
+    is_write = cgutils.bool_t(isinstance(_lowering().get("inst"), SetItem | StaticSetItem))
+    kind = ir.FunctionType(ir.VoidType(), [_I64, cgutils.bool_t, _I64])
+    report = cgutils.get_or_insert_function(builder.module, kind, ACCESS)
+    builder.call(report, [builder.ptrtoint(pointer, _I64), is_write, _I64(_site())])
+
+
 def _is_empty(builder: Any, shape: Any) -> Any:
     return functools.reduce(builder.or_, (cgutils.is_null(builder, size) for size in shape), cgutils.false_bit)
 
 
 def _site() -> int:
-    """numba tells an operation's implementation nothing of the line, which only the caller that lowers it knows."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not (frame.f_code.co_name == "lower_inst" and _is_lowering(frame)):
-        frame = frame.f_back
-    location = frame and frame.f_locals["self"].loc
+    location = getattr(_lowering().get("self"), "loc", None)
     sites.append(f"{shown_name(location.filename)}:{location.line}" if location else "")
     return len(sites) - 1
 
 
-def _is_lowering(frame: FrameType) -> bool:
-    return isinstance(frame.f_locals.get("self"), BaseLower)
+def _lowering() -> dict[str, Any]:
+    """numba tells an operation's implementation nothing of its statement. The variables of its caller do."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "lower_inst" and isinstance(frame.f_locals.get("self"), BaseLower):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}

@@ -38,9 +38,9 @@ def _print(form: bytes, values: int) -> int:
 class Runtime:
     """A module that defines what one kernel leaves undefined."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_shared_memory: bool) -> None:
         self.module = ir.Module("devshim.runtime")
-        self.registers = registers.Registers(self.module)
+        self.registers = registers.Registers(self.module, has_shared_memory)
         self._field, self._lane, self._wait = self.registers.field, self.registers.lane, self.registers.wait
 
     def function(self, name: str) -> Body | None:
@@ -72,6 +72,7 @@ class Runtime:
                 b, I64(ctypes.cast(_print, ctypes.c_void_p).value), I32, *args
             ),
             bounds.LOCATE: self._locate,
+            bounds.ACCESS: self._access,
         }
         return bodies.get(short)
 
@@ -118,14 +119,26 @@ class Runtime:
         """An address beyond a view stands if it is within the same allocation. Any other leads to zeros."""
         b.function.attributes.add("noinline")
         with cgutils.for_range(b, b.load(self._field(b, Field.RANGES))) as ranges:
-            at = b.add(b.mul(ranges.index, I64(2)), I64(Field.RANGES + 1))
-            first, size = b.load(self._field(b, at)), b.load(self._field(b, b.add(at, I64(1))))
-            with b.if_then(b.and_(*(b.icmp_unsigned("<", b.sub(each, first), size) for each in (start, address)))):
+            holds_both = b.and_(*(self._lies_in(b, each, ranges.index) for each in (start, address)))
+            with b.if_then(holds_both):
                 b.ret(address)
         b.store(site, self._field(b, Field.OVERRUN))
         scratch = b.load(self._field(b, Field.SCRATCH))
         b.store(I128(0), b.inttoptr(scratch, I128.as_pointer()), align=1)
         return scratch
+
+    def _access(self, b: Any, address: Any, is_write: Any, site: Any) -> None:
+        if detector := self.registers.detector:
+            with cgutils.for_range(b, b.load(self._field(b, Field.SHARED_RANGES))) as ranges:
+                is_shared = self._lies_in(b, address, ranges.index)
+                with b.if_then(is_shared), b.if_then(detector.races(b, address, is_write), likely=False):
+                    b.store(site, self._field(b, Field.RACE))
+
+    def _lies_in(self, b: Any, address: Any, number: Any) -> Any:
+        """In the launch's range of that number."""
+        at = b.add(b.mul(number, I64(2)), I64(Field.RANGES + 1))
+        first, size = b.load(self._field(b, at)), b.load(self._field(b, b.add(at, I64(1))))
+        return b.icmp_unsigned("<", b.sub(address, first), size)
 
 
 def _choose(b: Any, number: Any, *choices: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy
 from numba.cuda.cudadrv import driver
 
 from devshim.core.logging import warn_once
+from devshim.errors import DevshimError
 from devshim.patches.numba import bounds, host_driver, retarget, scheduler
 from devshim.patches.numba.host_driver import MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS
 from devshim.patches.numba.registers import Field
@@ -52,7 +53,7 @@ class Kernel:
         ranges = [*shared, *filter(None, map(host_driver.allocation_at, pointers))]
         # A row that is out of range is read and written here, on either side of its start. Pages cost only if touched.
         scratch = _scratch(_largest_array(arguments).bit_length())
-        values = *sizes, shared_size, scratch.ctypes.data + len(scratch) // 2, *[0] * 4, len(ranges)
+        values = *sizes, shared_size, scratch.ctypes.data + len(scratch) // 2, *[0] * 5, len(shared), len(ranges)
         launch = (ctypes.c_uint64 * (len(values) + 2 * len(ranges)))(*values, *(n for each in ranges for n in each))
         run = functools.partial(
             self._entry, (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments)), launch
@@ -64,6 +65,9 @@ class Kernel:
                 step = max(1, _THREADS_AT_ONCE // threads)
                 for first in range(0, blocks, step):
                     run(first, min(first + step, blocks))
+        if site := launch[Field.RACE]:
+            reason = "a thread of this kernel reads shared memory that another writes, with no barrier between them"
+            raise DevshimError(f"{bounds.sites[site]}: {reason}; add cuda.syncthreads() or cuda.syncwarp()")
         if site := launch[Field.OVERRUN]:
             message = "this kernel indexes beyond an array, which a GPU does not check; such a write is skipped"
             warn_once(f"{message}, and such a read gives 0", f"overrun at {bounds.sites[site]}", bounds.sites[site])

@@ -10,13 +10,15 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from devshim.patches.numba import coroutines
+from devshim.patches.numba import coroutines, races
 from devshim.patches.numba.libdevice import I32, I64, Body
 from devshim.patches.numba.scheduler import WARP_SIZE, Column, State
 
 # The places in the array of 64-bit numbers that describes a launch. After RANGES come that many pairs of a start and
-# a size, one for each allocation that the kernel was given.
-Field = enum.IntEnum("Field", "GX GY GZ BX BY BZ SHARED_SIZE SCRATCH OVERRUN TABLE FRAMES FRAME_SIZE RANGES", start=0)
+# a size, one for each allocation that the kernel was given. The first SHARED_RANGES of them are shared memory.
+Field = enum.IntEnum(
+    "Field", "GX GY GZ BX BY BZ SHARED_SIZE SCRATCH OVERRUN RACE TABLE FRAMES FRAME_SIZE SHARED_RANGES RANGES", start=0
+)
 # If the kernel never waits, entry(arguments, launch, first, end) runs those blocks. Otherwise, entry(arguments,
 # launch, block, is_new) runs one until it needs the scheduler, and returns how many of its threads are left.
 ENTRY = "devshim.entry"
@@ -28,8 +30,9 @@ _NUMBERS, _VOID = I64.as_pointer(), ir.VoidType()
 
 
 class Registers:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, has_shared_memory: bool) -> None:
         self._module = module
+        self.detector = races.Detector(module) if has_shared_memory else None
         # Whether the kernel's threads wait for each other, and so must take turns.
         self.waits = False
         kinds = dict.fromkeys(NAMES, I32) | {"launch": _NUMBERS, "row": _NUMBERS}
@@ -127,9 +130,13 @@ class Registers:
 
     @contextlib.contextmanager
     def _each_thread(self, b: Any) -> Iterator[None]:
+        if self.detector:
+            self.detector.begin_round(b)
         with cgutils.loop_nest(b, [self.read(b, name) for name in reversed(_BLOCK_SIZE)], I32) as indices:
             for index, name in zip(indices, reversed(_THREAD), strict=True):
                 b.store(index, self._variables[name])
+            if self.detector:
+                self.detector.begin_turn(b)
             yield
 
     @contextlib.contextmanager

@@ -39,7 +39,8 @@ class Compiled(NamedTuple):
 def compile_kernel(modules: Sequence[Any], name: str, dynamic_shared: int) -> Compiled:
     """`dynamic_shared` is the address of the shared memory whose size is given at the launch."""
     modules = list({id(module): module for module in modules}.values())
-    machine, runtime = _machine(), device_runtime.Runtime()
+    arrays = [each for module in modules for each in module.global_values if getattr(each, "addrspace", 0) == _SHARED]
+    machine, runtime = _machine(), device_runtime.Runtime(has_shared_memory=bool(arrays))
     defined = {each.name: each for module in modules for each in module.functions if not each.is_declaration}
     texts = [_for_processor(module, defined, runtime) for module in modules]
     runtime.registers.add_entry(defined[name])
@@ -57,7 +58,6 @@ def compile_kernel(modules: Sequence[Any], name: str, dynamic_shared: int) -> Co
     passes = _passes(machine)
     passes.getModulePassManager().run(linked, passes)
     engine = llvm.create_mcjit_compiler(linked, machine, use_lmm=config.USE_LLVMLITE_MEMORY_MANAGER)
-    arrays = [each for module in modules for each in module.global_values if getattr(each, "addrspace", 0) == _SHARED]
     for variable in linked.global_variables:
         if variable.is_declaration:
             engine.add_global_mapping(variable, dynamic_shared)

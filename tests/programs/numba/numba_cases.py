@@ -119,6 +119,26 @@ def test_each_block_keeps_its_shared_memory_over_a_grid_barrier():
     assert x[1].tolist() == [2, 111, 220]
 
 
+def test_a_kernel_that_counts_on_a_warps_step_is_stopped():
+    @cuda.jit
+    def kernel(x, fault):
+        shared, me = cuda.shared.array(5, int32), cuda.threadIdx.x
+        shared[4] = 10
+        shared[me] = me + shared[4]
+        if fault != 1:
+            cuda.syncwarp()
+        before = shared[max(me - 1, 0)] if fault != 1 else shared[min(me + 1, 3)]
+        if fault != 2:
+            cuda.syncthreads()
+        shared[me] = x[me] = before
+
+    kernel[2, 4](x := numpy.zeros(4), 0)
+    assert x.tolist() == [10, 10, 11, 12]
+    for fault in (1, 2):
+        with pytest.raises(devshim.DevshimError, match=r"numba_cases.py:\d+: a thread .* no barrier"):
+            kernel[2, 4](x, fault)
+
+
 def test_atomics():
     @cuda.jit
     def kernel(x, floats, counts):
