@@ -12,15 +12,14 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from devshim.patches.numba import bounds, libdevice, registers
-from devshim.patches.numba.libdevice import I1, I32, I64, I128, Body
-from devshim.patches.numba.registers import Field
-from devshim.patches.numba.scheduler import WARP_SIZE, State
+from . import bounds, libdevice, registers
+from .libdevice import I1, I32, I64, I128, Body
+from .registers import Field
+from .scheduler import WARP_SIZE, State
 
 _call_sites = itertools.count()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _print(form: bytes, values: int) -> int:
     """numba passes each value in 8 bytes."""
     addresses = itertools.count(values, 8)
@@ -33,6 +32,9 @@ def _print(form: bytes, values: int) -> int:
 
     sys.stdout.write(re.sub(r"%(ll[du]|[fs%])", show, form.decode()))
     return 0
+
+
+_print_from_c = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_print)
 
 
 class Runtime:
@@ -69,7 +71,7 @@ class Runtime:
             "cudaCGGetIntrinsicHandle": lambda b, scope: I64(0),
             "cudaCGSynchronize": lambda b, group, flags: self._wait(b, State.GRID)[0],
             "vprintf": lambda b, *args: libdevice.call_address(
-                b, I64(ctypes.cast(_print, ctypes.c_void_p).value), I32, *args
+                b, I64(ctypes.cast(_print_from_c, ctypes.c_void_p).value), I32, *args
             ),
             bounds.LOCATE: self._locate,
             bounds.ACCESS: self._access,

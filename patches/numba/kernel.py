@@ -15,9 +15,10 @@ from numba.cuda.cudadrv import driver
 
 from devshim.core.logging import warn_once
 from devshim.errors import DevshimError
-from devshim.patches.numba import bounds, host_driver, retarget, scheduler
-from devshim.patches.numba.host_driver import MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS
-from devshim.patches.numba.registers import Field
+
+from . import bounds, host_driver, retarget, scheduler
+from .host_driver import MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS
+from .registers import Field
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _ALIGNMENT = 64
@@ -49,7 +50,7 @@ class Kernel:
         if not 0 <= shared_size <= MAX_SHARED:
             raise host_driver.failure("INVALID_VALUE", f"a block has {MAX_SHARED} bytes of shared memory at most")
         shared = [*self._compiled.shared, (_dynamic_shared.ctypes.data, shared_size)]
-        pointers = {each.value for each in arguments if isinstance(each, ctypes.c_void_p)} - {None}
+        pointers = {each.value for each in arguments if isinstance(each, ctypes.c_void_p) and each.value}
         ranges = [*shared, *filter(None, map(host_driver.allocation_at, pointers))]
         # A row that is out of range is read and written here, on either side of its start. Pages cost only if touched.
         scratch = _scratch(_largest_array(arguments).bit_length())

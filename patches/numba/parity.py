@@ -13,7 +13,8 @@ from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.target import CUDATargetContext
 
 from devshim.core.patcher import Patcher
-from devshim.patches.numba import libdevice
+
+from . import libdevice
 
 
 def install(patcher: Patcher) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from devshim.patches.numba.libdevice import I32, I64
+from .libdevice import I32, I64
 
 # A cell that loses its row to another is only forgotten.
 _ROWS = 2**14

@@ -10,9 +10,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from devshim.patches.numba import coroutines, races
-from devshim.patches.numba.libdevice import I32, I64, Body
-from devshim.patches.numba.scheduler import WARP_SIZE, Column, State
+from . import coroutines, races
+from .libdevice import I32, I64, Body
+from .scheduler import WARP_SIZE, Column, State
 
 # The places in the array of 64-bit numbers that describes a launch. After RANGES come that many pairs of a start and
 # a size, one for each allocation that the kernel was given. The first SHARED_RANGES of them are shared memory.

@@ -15,8 +15,9 @@ from numba.core import codegen, config
 
 from devshim.core.logging import located
 from devshim.errors import NeedsCudaError
-from devshim.patches.numba import coroutines, device_runtime, libdevice, registers
-from devshim.patches.numba.libdevice import Body
+
+from . import coroutines, device_runtime, libdevice, registers
+from .libdevice import Body
 
 _Start = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _SHARED = 3

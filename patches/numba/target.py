@@ -13,8 +13,9 @@ from devshim.core.patcher import Patcher
 from devshim.core.plugins import lazy
 from devshim.errors import NeedsCudaError
 from devshim.hooks import finder
-from devshim.patches.numba import bounds, host_driver, parity
-from devshim.patches.numba.kernel import Kernel
+
+from . import bounds, host_driver, parity
+from .kernel import Kernel
 
 
 class _Nvvm:
