@@ -96,7 +96,7 @@ void call_unpacked(void (*kernel)(Parameters...), void** arguments, std::index_s
 template <class... Parameters>
 void* address_of(void (*kernel)(Parameters...)) {
   add_unpacker(reinterpret_cast<void*>(kernel), [](const void* address, void** arguments) {
-    call_unpacked(reinterpret_cast<void (*)(Parameters...)>(address), arguments,
+    call_unpacked(reinterpret_cast<void (*)(Parameters...)>(const_cast<void*>(address)), arguments,
                   std::index_sequence_for<Parameters...>());
   });
   return reinterpret_cast<void*>(kernel);
