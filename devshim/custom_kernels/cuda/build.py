@@ -147,6 +147,9 @@ class Build:
             ]
             flags += [f'-DDEVSHIM_UNIT="{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"']
             flags += ["-include", "devshim/cuda.h" if is_cuda else "devshim/kernel.h"] * has_prelude
+            uses_policy = toolchain.thrust_folders() and any(re.search(r"thrust::device\b", text) for text in inputs)
+            # With CUDA, every header of Thrust's declares the policies.
+            flags += ["-include", "thrust/execution_policy.h"] if uses_policy else []
             flags += self._with_mirror(self._options[is_cuda])
             source = mirror.path_in(".", path)
             if is_cuda:

@@ -38,7 +38,7 @@ WORDS = {
     # With `restrict`, a compiler may move a load or a store across a barrier.
     r"\b(?:__restrict__|__restrict|__noinline__)\b": "",
     r"\bcuda::std::": "std::",
-    r"\bthrust::cuda::par(?:_nosync)?(?:\(\w+\))?(?:\.on\((?:[^()]|\([^()]*\))*\))?": "thrust::seq",
+    r"\bthrust::cuda::par(?:_nosync)?(?:\(\w+\))?(?:\.on\((?:[^()]|\([^()]*\))*\))?": "thrust::device",
     # A block stays on one OS thread, which runs no other meanwhile. Programs cast these arrays to float4.
     r"\b__shared__(\s+)alignas\b": r"__shared__\1__align__",
     r"\b(?:static\s+)?__shared__(?:\s+static\b)?": "static thread_local __align__(16)",
