@@ -85,12 +85,21 @@ __global__ void total_kernel(float* x) {
 
 void total(torch::Tensor x) { total_kernel<<<1, x.numel()>>>(x.data_ptr<float>()); }
 
+__global__ void increment_kernel(float* x) { x[threadIdx.x] += 1; }
+
+void increment(torch::Tensor x) { increment_kernel<<<1, x.numel()>>>(x.data_ptr<float>()); }
+
 TORCH_LIBRARY(own, library) {
   library.def("forward(Tensor x, Tensor weight) -> Tensor");
   library.def("backward", backward);
+  library.def("increment(Tensor x) -> ()");
+  library.def("inferred_increment", increment);
   library.def("total", total);
   library.def("shift", shift);
   library.def("sort_and_scan", sort_and_scan);
 }
 
-TORCH_LIBRARY_IMPL(own, CUDA, library) { library.impl("forward", forward); }
+TORCH_LIBRARY_IMPL(own, CUDA, library) {
+  library.impl("forward", forward);
+  library.impl("increment", increment);
+}

@@ -51,13 +51,15 @@ def test_constant_memory_and_a_launch_by_address():
     assert x.tolist() == [19] * 5
 
 
-def test_a_graph_replays_an_operator_that_does_not_declare_its_writes():
+@pytest.mark.parametrize("name", ["increment", "inferred_increment"])
+def test_a_graph_replays_an_operator_that_does_not_declare_its_writes(name):
     x, graph = torch.ones(5, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        torch.ops.own.shift(x, 1)
+        getattr(torch.ops.own, name)(x)
+    assert x.tolist() == [1] * 5
     graph.replay()
     graph.replay()
-    assert x.tolist() == [7] * 5
+    assert x.tolist() == [3] * 5
 
 
 def test_cub_on_the_whole_device():

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import devshim
-from devshim.backends.directml.known_values import MAX_ELEMENTS
+from devshim.backends.directml.known_values import look_up
 from devshim.runtime.fallback import counter
 
 _BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -36,13 +36,13 @@ def without_shaders(monkeypatch):
 
 @pytest.fixture
 def with_known_values(on_directml, monkeypatch):
-    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", MAX_ELEMENTS)
+    monkeypatch.setattr("devshim.backends.directml.known_values.look_up", look_up)
 
 
 @pytest.fixture(autouse=True)
 def on_directml(monkeypatch):
     # Otherwise the CPU would compute on the tests' small integer tensors, and hide the device's faults.
-    monkeypatch.setattr("devshim.backends.directml.known_values.MAX_ELEMENTS", 0)
+    monkeypatch.setattr("devshim.backends.directml.known_values.look_up", lambda tensor: None)
     assert str(devshim.device()).startswith("privateuseone")
     torch.cuda.init()
     torch.manual_seed(0)
