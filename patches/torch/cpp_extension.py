@@ -108,7 +108,9 @@ def _load(reason: str | None, arguments: Arguments, build: Callable[[], Any]) ->
         except FileNotFoundError as error:  # Copies of a project often lack the sources that they never use.
             reason = f"{error.filename} does not exist"
             problem = f"the extension {name} cannot be built: {reason}"
-    elif reason and any(catches(frame, "OSError") for frame in itertools.islice(program_frames(), 3)):
+    elif not state.backend.emulates_cuda and any(
+        catches(frame, "OSError") for frame in itertools.islice(program_frames(), 3)
+    ):
         raise _NoCompilerError(located(problem))
     warn_once(f"{problem}; it is skipped, and the program goes on unless it calls it")
     return UnbuiltExtension(name, reason)

@@ -119,7 +119,7 @@ def test_a_build_that_only_the_user_can_fetch_stays_their_task(scan):
 )
 @pytest.mark.parametrize(
     ("default", "plain", "verdict"),
-    [("torch", "pass", "unedited"), ("vllm", "pass", "1 change for you"), ("torch", "import cupy", "blocked")],
+    [("torch", "pass", "unedited"), ("vllm", "pass", "1 change for you"), ("torch", "import pycuda", "blocked")],
 )
 def test_a_backend_that_an_option_chooses_is_graded_by_the_default(scan, chain, default, plain, verdict):
     option = f"parser.add_argument('-b', '--backend', default='{default}', choices=['torch', 'vllm'])\n"
