@@ -19,15 +19,16 @@ _PLACING_MODELS = """
 """
 _INSTEAD = "diffusers uses PyTorch's own attention in place of"
 _NEEDS_CUDA = re.compile("flash|sage|xformers|aiter|cudnn|efficient")
-_SWITCH = "set_use_memory_efficient_attention_xformers"
+# From 0.44, the first only warns and calls the second.
+_SWITCHES = "set_use_memory_efficient_attention_xformers", "_set_use_memory_efficient_attention_xformers"
 
 
 def _make_xformers_optional(module: ModuleType, patcher: Patcher) -> None:
-    def wrap(owner: type) -> None:
-        original = getattr(owner, _SWITCH)
+    def wrap(owner: type, name: str) -> None:
+        original = getattr(owner, name)
 
         # The layer keeps its own processor, which computes the same and needs as little memory.
-        @patcher.replace(owner, _SWITCH)
+        @patcher.replace(owner, name)
         def switch(self: Any, use_memory_efficient_attention_xformers: bool, *args: Any, **kwargs: Any) -> None:
             if module.is_xformers_available() and not state.backend.emulates_cuda:
                 original(self, use_memory_efficient_attention_xformers, *args, **kwargs)
@@ -35,8 +36,9 @@ def _make_xformers_optional(module: ModuleType, patcher: Patcher) -> None:
                 warn_once(f"{_INSTEAD} xformers")
 
     for owner in list(vars(module).values()):
-        if isinstance(owner, type) and owner.__module__ == module.__name__ and _SWITCH in vars(owner):
-            wrap(owner)
+        if isinstance(owner, type) and owner.__module__ == module.__name__:
+            for name in vars(owner).keys() & _SWITCHES:
+                wrap(owner, name)
 
 
 def _adapt_backends(dispatch: ModuleType, patcher: Patcher) -> None:

@@ -13,7 +13,7 @@ _REASONS = {
     r"DirectML|this device|elsewhere the device|runs functions uncompiled": _ON_DIRECTML,
     r"this torch|this Dynamo|enable_gqa|flex_attention|a newer diffusers or torch": not (2, 13) <= _TORCH < (2, 16),
     r"this transformers": not find_spec("transformers") or Version(version("transformers")).major < 5,
-    r"this CPU is fast in float16|this torch refuses the old format": True,
+    r"this CPU is fast in float16|this torch refuses the (old format|pair)": True,
     # There is no slow dtype on a GPU, or on a CPU with AMX-FP16.
     r"empty parameter set for \(dtype\).*test_precision": True,
     # The test extra does not install these.

@@ -49,7 +49,7 @@ def test_it_matches_the_definition(small_chunks, queries, keys):
         sdpa(*qkv, random(queries + 1, keys))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="it refuses the pair on every device")
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="this torch refuses the pair on every device")
 @pytest.mark.parametrize(("queries", "keys"), [(2, 2), (9, 14), (13, 6)])
 def test_a_mask_together_with_is_causal(small_chunks, queries, keys):
     def both(*x):
