@@ -85,6 +85,8 @@ class _Request:
             "ENABLE_HYPER_THREADING": True,
             "ENABLE_CPU_PINNING": False,
         }
+        if torch.backends.cpu.get_cpu_capability() != "AVX512":
+            settings["SNIPPETS_MODE"] = "DISABLE"  # With AVX2, some of its fused elementwise kernels give zeros.
         compiled = core.compile_model(model, "CPU", settings)
         self._request, self._tensor = compiled.create_infer_request(), openvino.Tensor
         self._large_outputs = {
