@@ -268,7 +268,9 @@ def test_a_function_that_is_compiled_whole_is_captured():
     assert found.tolist() == [6, 6]
 
 
-@pytest.mark.skipif(devshim.device().type != "cpu" or torch.__version__ < "2.6", reason="this device or this torch lacks flex_attention")
+@pytest.mark.skipif(
+    devshim.device().type != "cpu" or torch.__version__ < "2.6", reason="this device or this torch lacks flex_attention"
+)
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_a_graph_does_not_lose_the_gradient_of_a_bias_silently():
     flex = pytest.importorskip("torch.nn.attention.flex_attention")
