@@ -21,7 +21,7 @@ def install(patcher: Patcher) -> None:
 def _describe(tensor: Tensor) -> dict[str, Any]:
     if not state.backend.shares_host_memory and tensor.device.type == state.real_type:
         reason = f"numba's kernels run on the CPU, and cannot reach a tensor on {state.interface.name}"
-        raise NeedsCudaError(located(f"{reason}; use --device cpu"))
+        raise NeedsCudaError(located(f"{reason}; use --backend cpu"))
     # A tensor whose side is unknown is taken for what the program says that it is.
     if not state.marks_storages or not tensor.is_cpu or tensor.is_sparse or inference.infer(tensor) == sides.HOST:
         raise AttributeError("Can't get __cuda_array_interface__ on a non-CUDA tensor; use tensor.cuda() first")
