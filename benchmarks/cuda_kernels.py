@@ -8,14 +8,13 @@ It also times the build of a small extension.
 import argparse
 import os
 import re
-import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import cupy
 import torch
 import torch.nn.functional as F
+from kernel_timing import compare, cpu_time, seconds
 from torch.utils.cpp_extension import load_inline
 
 CODE = Path(__file__).with_suffix(".cu").read_text()
@@ -123,33 +122,16 @@ def cases():
     yield "Tiled matmul, 512^3", kernel("matmul", (32, 32), (16, 16), like_first, 512), torch.matmul, randn(2, 512, 512)
 
 
-def seconds(function, inputs, clock):
-    start = clock()
-    function(*inputs)
-    return clock() - start
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=15, help="the best of this many calls counts")
     parser.add_argument("--no-build", action="store_true", help="leave out the small extension")
-    options, ratios = parser.parse_args(), []
-    # On one thread, CPU time leaves out what other processes take.
-    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    options = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| Kernel | CUDA C++, ms | torch, ms | Ratio | First launch, ms |\n|---|---|---|---|---|")
-    for name, launch, plain, inputs in cases():
-        first = seconds(launch, inputs, clock)
-        times = [(seconds(launch, inputs, clock), seconds(plain, inputs, clock)) for _ in range(options.repeats)]
-        found, expected = launch(*inputs).float(), plain(*inputs).float()
-        assert (found - expected).norm() <= 1e-2 * expected.norm(), f"{name} is wrong"
-        ours, theirs = map(min, zip(*times, strict=True))
-        ratios.append(ours / theirs)
-        print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ratios[-1]:.2f} | {first * 1e3:.0f} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, highest {max(ratios):.2f}")
+    compare("CUDA C++", cases(), options.repeats)
     if not options.no_build:
         module = load_inline("small", "void twice(torch::Tensor x);", SMALL_EXTENSION, functions=["twice"])
-        took = seconds(module.twice, [torch.ones(4, device="cuda")], lambda: sum(os.times()[:4]))
+        took = seconds(module.twice, [torch.ones(4, device="cuda")], cpu_time)
         print(f"A small extension builds in {took:.0f} s of CPU time")
 
 

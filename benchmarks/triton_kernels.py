@@ -7,14 +7,13 @@ With CC=none it times the engine that needs no compiler.
 
 import argparse
 import os
-import statistics
 import tempfile
-import time
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from kernel_timing import compare
 
 
 @triton.jit
@@ -184,29 +183,12 @@ def cases():
     yield "Causal attention, 4x1024x64 fp16", attention, plain_attention, randn(3, 1, 4, 1024, 64, dtype=torch.float16)
 
 
-def seconds(function, inputs, clock):
-    start = clock()
-    function(*inputs)
-    return clock() - start
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=15, help="the best of this many calls counts")
-    repeats, ratios = parser.parse_args().repeats, []
-    # On one thread, CPU time leaves out what other processes take.
-    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    repeats = parser.parse_args().repeats
     print(f"torch {torch.__version__}, Triton {triton.__version__}, {torch.get_num_threads()} threads\n")
-    print("| Kernel | Triton, ms | torch, ms | Ratio | First launch, CPU s |\n|---|---|---|---|---|")
-    for name, kernel, plain, inputs in cases():
-        first = seconds(kernel, [each.clone() for each in inputs], lambda: sum(os.times()[:4]))
-        results = [function(*(each.clone() for each in inputs)).float() for function in (kernel, plain)]
-        assert (results[0] - results[1]).norm() <= 1e-2 * results[1].norm(), f"{name} is wrong"
-        times = [(seconds(kernel, inputs, clock), seconds(plain, inputs, clock)) for _ in range(repeats)]
-        ours, theirs = map(min, zip(*times, strict=True))
-        ratios.append(ours / theirs)
-        print(f"| {name} | {ours * 1000:.2f} | {theirs * 1000:.2f} | {ratios[-1]:.2f} | {first:.1f} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, highest {max(ratios):.2f}")
+    compare("Triton", cases(), repeats)
 
 
 if __name__ == "__main__":

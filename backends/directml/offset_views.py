@@ -68,7 +68,7 @@ def _outline(operator: Any, dtype: torch.dtype, geometry: tuple[Any, ...], /, *a
 def _compute(call: Call) -> Any:
     if constant_folding.may_fold(call) and (folded := constant_folding.fold(call)) is not None:
         return folded
-    written = tensors_in([call.arguments[name] for name in call.signature.written])
+    written = call.written()
     copies = {id(view): view.clone() for view in written if isinstance(view, OffsetView)}
 
     def real(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from devshim.runtime.dispatcher import Kernel
-from devshim.runtime.fallback.calls import Call, tensors_in
+from devshim.runtime.fallback.calls import Call
 from devshim.runtime.fallback.repairs import Repair, deliver, repaired
 from devshim.runtime.signatures import Signature
 
@@ -77,18 +77,14 @@ def _describe(values: Iterable[Any], scales: bool) -> list[Any]:
 
 
 def _with_known_values(table: Sequence[Repair], call: Call) -> _Plan:
-    writes_integers = any(tensor.dtype in known_values.DTYPES for tensor in _written(call))
+    writes_integers = any(tensor.dtype in known_values.DTYPES for tensor in call.written())
     return _plan(table, call)._replace(may_fold=constant_folding.may_fold(call), writes_integers=writes_integers)
-
-
-def _written(call: Call) -> list[Tensor]:
-    return tensors_in([call.arguments[name] for name in call.signature.written])
 
 
 def _on_integers(plan: _Plan, call: Call) -> Any:
     if plan.may_fold and (folded := constant_folding.fold(call)) is not None:
         return folded
-    written = _written(call)
+    written = call.written()
     for tensor in written:
         known_values.forget(tensor)
     try:

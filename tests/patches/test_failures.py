@@ -40,7 +40,9 @@ def test_an_extension_that_the_install_left_out(project, source):
     project.write("ops/__init__.py", "")
     reports = project.write("reports", '["skipped", "raster_cuda"]\n["skipped", "ops._C"]')
     project.command(
-        sys.executable, "-c", f"from devshim.cli.install import left_out; left_out.record({str(reports)!r})"
+        sys.executable,
+        "-c",
+        f"from devshim.cli.install import builds, left_out; left_out.record(builds.read_reports({str(reports)!r}))",
     )
     last = project.script(source, check=False).stderr.splitlines()[-1]
     assert "is a CUDA extension, which `devshim install` could not build" in last

@@ -43,9 +43,14 @@ def adapt(plan: Plan, reports: str, patcher: Patcher) -> None:
     _start_children_with_site(plan, reports, patcher)
 
 
-def remarks(plan: Plan, reports: str, has_failed: bool) -> Iterator[str]:
+def read_reports(reports: str) -> list[tuple[str, str]]:
+    """Each event once, with its extension, package or error."""
     lines = Path(reports).read_text(encoding="utf-8").splitlines() if os.path.exists(reports) else []
-    for event, name in map(json.loads, dict.fromkeys(lines)):
+    return [(event, name) for event, name in map(json.loads, dict.fromkeys(lines))]
+
+
+def remarks(plan: Plan, events: list[tuple[str, str]], has_failed: bool) -> Iterator[str]:
+    for event, name in events:
         if event == "skipped":
             yield (
                 f"the extension {name} is left out: it is CUDA C++, which cannot be built for {plan.device}; "

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import json
-import os
 import sys
-from pathlib import Path
 
 from devshim.core import cache
 
 _FACT = "extensions left out", sys.prefix
 
 
-def record(reports: str) -> None:
-    """`reports` is the file in which the builds say what they could not do."""
-    lines = Path(reports).read_text(encoding="utf-8").splitlines() if os.path.exists(reports) else []
-    if skipped := {name for event, name in map(json.loads, lines) if event == "skipped"}:
+def record(events: list[tuple[str, str]]) -> None:
+    """`events` say what the builds could not do."""
+    if skipped := {name for event, name in events if event == "skipped"}:
         cache.remember(_FACT, "", sorted({*names(), *skipped}))
 
 

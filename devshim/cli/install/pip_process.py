@@ -44,8 +44,9 @@ def main(plan_file: str, *arguments: str) -> int:
         return 2
     # pip's `python` setting would start another pip, in which nothing is edited.
     status = run_pip(["--python=", "install", *arguments] if hasattr(cmdoptions, "python") else ["install", *arguments])
-    log(*builds.remarks(plan, reports, has_failed=status != 0))
-    left_out.record(reports)
+    events = builds.read_reports(reports)
+    log(*builds.remarks(plan, events, has_failed=status != 0))
+    left_out.record(events)
     if editor.unmet and status == 0:
         log(*(f"error: {problem}" for problem in editor.unmet))
         return 1

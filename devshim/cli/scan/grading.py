@@ -27,6 +27,7 @@ class Grading:
     ) -> None:
         """`script` is the one file that is run, if there is one. Of `builders`, only their extensions count."""
         self._modules, self._folder, self._book = modules, folder, book
+        self._builds_cuda = toolchain.serves(book.backend)
         self._names = Names(modules, os.path.basename(folder))
         self._kernels = {(module.file, path): need for module in modules for path, need in module.kernels.items()}
         self._extensions = {name: need for module in (*builders, *modules) for name, need in module.extensions if name}
@@ -109,7 +110,7 @@ class Grading:
             last = package or name.lstrip(".").partition(".")[0]
             is_defined = (last,) in self._names.units or ("", last) in self._names.units
             is_new = cuda_only.EXTENSION_NAME.fullmatch(last) and not is_defined and (package or use.is_import)
-            by_name = cuda_only.BUILDABLE if toolchain.serves(self._book.backend) else cuda_only.EXTENSION
+            by_name = cuda_only.BUILDABLE if self._builds_cuda else cuda_only.EXTENSION
             rule = by_name if is_new and not last.startswith(("is_", "use_", "has_", "to_")) else None
         if rule is None or (package and self._is_own(os.path.dirname(module.file), package, module.file)):
             return None
@@ -145,7 +146,7 @@ class Grading:
             near = by_name.get(path.name) or next(filter(None, map(by_folder.get, path.parents)), [])
             worst = max(near, key=lambda each: _SEVERITY[each.grade], default=graded(place, "", rule))
             yield worst._replace(place=place, subject="CUDA source")
-            if toolchain.serves(self._book.backend):
+            if self._builds_cuda:
                 for line, name, limit in extensions.unsupported_in(Path(self._folder, path)):
                     yield graded(place._replace(line=line), name, limit)
 

@@ -35,6 +35,10 @@ class Call:
         except KeyError:
             raise AttributeError(f"{self.signature.operator} has no argument {name!r}") from None
 
+    def written(self) -> list[Tensor]:
+        """The outputs, and whatever else the operator changes."""
+        return tensors_in([self.arguments[name] for name in self.signature.written])
+
     def get(self, name: str) -> Any:
         """For an argument that only some overloads have."""
         return self.arguments.get(name)

@@ -48,7 +48,7 @@ def _run(call: Call) -> Any:
     result = _compute(call, changes)
 
     written = {}
-    for tensor in tensors_in([call.arguments[name] for name in call.signature.written]):
+    for tensor in call.written():
         interface.write_back(tensor, hosts[id(tensor)])
         written[id(hosts[id(tensor)])] = tensor
     if stays:
