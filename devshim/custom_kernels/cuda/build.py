@@ -27,6 +27,7 @@ from devshim.hardware import processor
 
 from . import mirror, spellings, toolchain
 from .translate import Translator
+from .vectors import listing
 
 _TORCH = Path(torch.__file__).parent
 _TORCHS_HEADERS = mirror.PartlyRead(_TORCH / "include")
@@ -138,7 +139,7 @@ class Build:
             inputs, is_cuda = [translated[each] for each in texts], path.endswith(".cu")
             has_prelude = is_cuda or any("DEVSHIM_LIBRARY" in text for text in inputs)
             if has_prelude or any("<devshim/" in text for text in inputs):
-                inputs += _own_files("include")
+                inputs += _own_files("include/*/*")
             flags = [
                 self._compiler.for_processor,
                 f"-DTORCH_EXTENSION_NAME={_identifier(self.name)}",
@@ -154,7 +155,8 @@ class Build:
             source = mirror.path_in(".", path)
             if is_cuda:
                 flags += [f"-DDEVSHIM_{name}={value}" for name, value in spellings.NVCC_MACROS.items()]
-                jobs.append(_Job(source, [*flags, "-O2"], False, inputs))
+                flags += self._compiler.device_flags
+                jobs.append(_Job(source, [*flags, *self._compiler.fast_flags], False, [*inputs, *_own_files("vectors/listing.py")]))
                 if any(re.search(r"__(global|device|constant)__", text) for text in texts.values()):
                     jobs.append(_Job(source, [*flags, *self._compiler.lockstep_flags], True, inputs))
             else:
@@ -164,7 +166,7 @@ class Build:
                 )
         # With no options for the processor, it uses only the registers that its switch of fibers knows of.
         runtime = ["-O2", "-fno-omit-frame-pointer", '-DDEVSHIM_UNIT=""']
-        inputs = _own_files("include") + _own_files("runtime")
+        inputs = _own_files("include/*/*") + _own_files("runtime/*")
         jobs.append(_Job(str(_RUNTIME / "fast.cpp"), runtime, False, inputs))
         jobs.append(_Job(str(_RUNTIME / "lockstep.cpp"), [*runtime, "-DDEVSHIM_LOCKSTEP"], True, inputs))
         return jobs
@@ -180,29 +182,28 @@ class Build:
     def _compile(self, job: _Job, work: Path, kept: Path) -> Path:
         target = kept / f"{self._digest(job)}.o"
         if not target.exists():
-            command = [
-                *self._compiler.flags,
-                *job.flags,
-                *_torch_flags(),
-                "-x",
-                "c++",
-                "-c",
-                job.source,
-                "-o",
-                target.name,
-            ]
-            if slim := _slim_flags("".join(job.inputs)):
-                with contextlib.suppress(BuildError):  # The real headers decide whether it is an error.
-                    self._run([*slim, *command], work)
-            if not (work / target.name).exists():
-                self._run(command, work)
+            command = [*self._compiler.flags, *job.flags, *_torch_flags(), "-x", "c++", job.source]
+            if "-DDEVSHIM_VECTORS" in job.flags:
+                dump, assembly = (work / f"{target.stem}.{suffix}" for suffix in ("rtl", "s"))
+                self._run_on_source([*command, f"-fdump-rtl-expand={dump.name}", "-S", "-o", assembly.name], job, work)
+                listing.append_to_assembly(dump, assembly)
+                dump.unlink(missing_ok=True)
+                self._run(["-c", assembly.name, "-o", target.name], work)
+            else:
+                self._run_on_source([*command, "-c", "-o", target.name], job, work)
             (work / target.name).replace(target)
         return target
+
+    def _run_on_source(self, command: list[str], job: _Job, work: Path) -> None:
+        if slim := _slim_flags("".join(job.inputs)):
+            with contextlib.suppress(BuildError):  # The real headers decide whether it is an error.
+                return self._run([*slim, *command], work)
+        return self._run(command, work)
 
     def _link(self, fast: list[Path], lockstep: list[Path], work: Path) -> None:
         libraries = [f"-L{_TORCH / 'lib'}", "-Xlinker", "-rpath", "-Xlinker", str(_TORCH / "lib"), "-Wl,--as-needed"]
         libraries += [*self._link_options, "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python", "-ldl", "-pthread"]
-        common = ["-shared", "-Wl,--gc-sections", "-Wl,--wrap=__assert_fail"]
+        common = ["-shared", "-Wl,--gc-sections", "-Wl,--wrap=__assert_fail,--wrap=expf,--wrap=exp2f"]
         (work / "exports").write_text("{ global: devshim_lockstep_build; local: *; };")
         wraps = [f"-Wl,--wrap={name}" for name in ("memcpy", "memmove", "memset")]
         self._run(
@@ -248,8 +249,8 @@ def _own_options(given: Iterable[str]) -> list[tuple[str, str]]:
 
 
 @functools.cache
-def _own_files(folder: str) -> list[str]:
-    return [path.read_text(encoding="utf-8") for path in sorted((toolchain.HOME / folder).rglob("*.*"))]
+def _own_files(pattern: str) -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in sorted(toolchain.HOME.glob(pattern))]
 
 
 def _slim_flags(text: str) -> list[str]:

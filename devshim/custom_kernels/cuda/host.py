@@ -10,9 +10,14 @@ from typing import Any, cast
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-from devshim.core.logging import warn_once
+from devshim.core.logging import log, warn_once
+from devshim.core.state import state
+from devshim.custom_kernels.libraries import BuildError
 from devshim.runtime.cuda import graphs
 from devshim.runtime.threads import openmp_entry, python_parallel
+
+from .vectors import engine
+from .vectors.ir import UnsupportedError
 
 thread_count = torch.get_num_threads
 
@@ -24,6 +29,21 @@ def parallel_entry() -> int | None:
 def warn(message: bytes) -> None:
     where, _, text = os.fsdecode(message).partition(": the CUDA kernel ")
     warn_once(f"the CUDA kernel {text}", os.fsdecode(message), where)
+
+
+def vectorize(kernel: bytes, listing: bytes, symbols: int, x: int, y: int, z: int) -> int | None:
+    try:
+        return engine.compiled(listing, symbols, (x, y, z))
+    except UnsupportedError as error:
+        explain_fibers(kernel, os.fsencode(str(error)))
+    except BuildError as error:
+        warn(kernel + os.fsencode(f"runs as scalar code, which is slower: {error}"))
+    return None
+
+
+def explain_fibers(kernel: bytes, reason: bytes) -> None:
+    if state.options.verbose:
+        log(f"{os.fsdecode(kernel)}runs as scalar code: {os.fsdecode(reason)}")
 
 
 def is_capturing() -> bool:

@@ -28,15 +28,23 @@ _COMMON = """
     -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
 """
 _GCC = "-fpermissive -Wno-narrowing -fmax-errors=5"
+# Where GCC's code would give another value than a GPU does, it calls runtime/device.h. AArch64 saturates by itself.
+_GCC_CHECKS = {"x86_64": "-fsanitize=shift-exponent,float-cast-overflow", "aarch64": "-fsanitize=shift-exponent"}
+# These keep a kernel scalar and shaped as its source is, so that threads which part meet again where a GPU's would.
+_FOR_VECTORS = """
+    -DDEVSHIM_VECTORS -fno-tree-vectorize -fno-ivopts -fno-thread-jumps -fno-jump-tables -fno-tree-tail-merge
+    -fno-ssa-phiopt -fno-store-merging -fno-tree-loop-distribute-patterns -fno-optimize-sibling-calls
+    -fno-stack-protector -mstringop-strategy=libcall -fpeel-loops
+"""
 # The last option makes conversions to integers saturate, as a GPU's do.
 _CLANG = "-Wno-everything -fdelayed-template-parsing -ferror-limit=5 -fno-strict-float-cast-overflow"
 # runtime/lockstep.cpp explains these.
 _LOCKSTEP = """
-    -DDEVSHIM_LOCKSTEP -fno-omit-frame-pointer -fno-builtin -fsanitize=thread,shift-exponent
+    -DDEVSHIM_LOCKSTEP -fno-omit-frame-pointer -fno-builtin -fsanitize=thread
 """
 _GCC_LOCKSTEP = """
     -Og -fno-reorder-blocks -fno-guess-branch-probability -fno-thread-jumps
-    -fsanitize=float-cast-overflow -fsanitize-coverage=trace-pc
+    -fsanitize-coverage=trace-pc
     --param=tsan-distinguish-volatile=1 --param=tsan-instrument-func-entry-exit=0
 """
 _CLANG_LOCKSTEP = """
@@ -75,6 +83,11 @@ class Compiler:
         self.identity = command, sorted(macros.splitlines()), platform.libc_ver()
         is_clang = "__clang__" in macros
         self.flags = [*_COMMON.split(), *(_CLANG if is_clang else _GCC).split()]
+        defined = {name: value for name, value in re.findall(r"#define (\w+) (.*)", macros)}
+        is_recent_gcc = not is_clang and int(defined.get("__GNUC__", 0)) >= 11
+        self.has_vectors = is_recent_gcc and {"__AVX2__", "__F16C__", "__FMA__"} <= defined.keys()
+        self.device_flags = [] if is_clang else [_GCC_CHECKS[platform.machine()]]
+        self.fast_flags = ["-O2", *_FOR_VECTORS.split() * self.has_vectors]
         self.lockstep_flags = [*_LOCKSTEP.split(), *(_CLANG_LOCKSTEP if is_clang else _GCC_LOCKSTEP).split()]
 
 

@@ -7,7 +7,7 @@ from devshim.custom_kernels.triton import faults, libdevice, races
 from devshim.custom_kernels.triton.arguments import Engine
 from devshim.custom_kernels.triton.batched.engine import BatchedEngine
 from devshim.custom_kernels.triton.c import generator
-from devshim.custom_kernels.triton.c.build import BuildError
+from devshim.custom_kernels.libraries import BuildError
 from devshim.custom_kernels.triton.c.engine import CompiledEngine
 from devshim.custom_kernels.triton.ir import SIZES, Module
 

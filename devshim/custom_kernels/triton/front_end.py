@@ -12,7 +12,8 @@ from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from devshim.custom_kernels.triton import disk_cache, reader
+from devshim.custom_kernels import disk_cache
+from devshim.custom_kernels.triton import reader
 from devshim.custom_kernels.triton.ir import Module
 
 # Programs choose `torch.cuda` by the name. sm_89 has fp8, and is the last for which Triton turns tensor descriptors

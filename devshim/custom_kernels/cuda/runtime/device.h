@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block.h"
+#include "exponential.h"
 #include "traps.h"
 
 DEVSHIM_PER_BLOCK uint3 threadIdx, blockIdx;
@@ -40,7 +41,7 @@ unsigned active_lanes(int line) {
 
 void spin() {
   const InRuntime scope;
-  if (Block::running) Block::running->spin();
+  if (Block::running && !Block::running->launch().is_in_vectors) Block::running->spin();
 }
 
 void fail(const char* what, Line line) {
@@ -58,6 +59,22 @@ void unsupported(const char* feature, Line line) {
   fail(what, line);
 }
 
+// GCC's scalar code would give another value than a GPU does. Each build defines the first of these.
+void on_undefined(Line line, const char* what);
+
+inline void fail_as_undefined(Line line, const char* what) {
+  char message[300];
+  snprintf(message, sizeof(message),
+           "%s, and GCC's code for this kernel cannot give a GPU's result; build it with CXX=clang++", what);
+  fail(message, line);
+}
+
+// The start of what UndefinedBehaviorSanitizer passes.
+struct SourceLocation {
+  const char* file;
+  int line;
+};
+
 std::vector<Variable>& variables() {
   static std::vector<Variable> all;
   return all;
@@ -69,7 +86,16 @@ DeviceVariable::DeviceVariable(const char* name, const char* unit, const volatil
 
 }  // namespace devshim
 
-// The linker sends assert's call here.
+extern "C" void __ubsan_handle_float_cast_overflow(const devshim::SourceLocation* where, void*) {
+  devshim::on_undefined({where->file, where->line}, "converts a float to an integer type that cannot hold it");
+}
+extern "C" void __ubsan_handle_shift_out_of_bounds(const devshim::SourceLocation* where, void*, void*) {
+  devshim::on_undefined({where->file, where->line}, "shifts an integer by its width or more");
+}
+
+// The linker sends the calls of these here.
+extern "C" float __wrap_expf(float x) { return devshim::exp_e(x); }
+extern "C" float __wrap_exp2f(float x) { return devshim::exp_two(x); }
 extern "C" [[noreturn]] void __real___assert_fail(const char*, const char*, unsigned, const char*);
 extern "C" void __wrap___assert_fail(const char* condition, const char* file, unsigned line, const char* function) {
   if (!devshim::Block::running) __real___assert_fail(condition, file, line, function);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <map>
+#include <optional>
 #include <tuple>
 
 #include "devshim/runtime_api.h"
@@ -19,6 +20,7 @@ struct InRuntime {
 }  // namespace devshim
 
 #include "device.h"
+#include "vectors.h"
 
 // The lockstep build, which is a shared library inside this one.
 extern "C" const char devshim_lockstep_start[], devshim_lockstep_end[];
@@ -72,6 +74,8 @@ struct History {
   Races races;
   // The lockstep build is too slow to run such a block again.
   bool has_long_blocks = false;
+  // Unset until the first launch.
+  std::optional<Vectors> vectors;
 };
 
 History& history_of(const Launch& launch) {
@@ -80,31 +84,70 @@ History& history_of(const Launch& launch) {
   return all[{&launch.kernel, shape.x, shape.y, shape.z}];
 }
 
+// Compiling calls Python, and a thread that holds its lock may be waiting for ours.
+void find_vectors(Launch& launch) {
+  std::unique_lock<std::mutex> lock(tables_mutex);
+  History& history = history_of(launch);
+  if (history.vectors) return;
+  lock.unlock();
+  const Vectors compiled = vectors::compiled(launch);
+  lock.lock();
+  history.vectors = history.vectors.value_or(compiled);
+}
+
+// With vectors, the trial is undone, and serves to check them too.
+bool run_trial(Launch& launch) {
+  bool is_whole;
+  Journal expected;
+  with_variables([&] {
+    is_whole = lockstep_build().trial(launch);
+    if (!launch.vectors.kernel || launch.has_failed) return;
+    expected = launch.journal.snapshot();
+    launch.journal.restore();
+  });
+  if (!launch.vectors.kernel || launch.has_failed) return is_whole;
+  std::vector<Variable> of_both = variables();
+  of_both.insert(of_both.end(), lockstep_build().variables().begin(), lockstep_build().variables().end());
+  const uint64_t blocks = launch.next_block.exchange(0);
+  launch.lost_vectors = is_whole && !vectors::agree(launch, blocks, expected, of_both);
+  if (launch.lost_vectors) launch.vectors = {};
+  return is_whole;
+}
+
 // A race may depend on the data, so the trials never quite stop: launches 1, 2, 4, 8 and so on get one.
 void look_for_races(Launch& launch) {
   const std::lock_guard<std::mutex> lock(tables_mutex);
   History& history = history_of(launch);
   const uint64_t count = ++history.launches;
-  launch.races = history.races;
+  launch.races = history.races, launch.vectors = *history.vectors;
   if (count & (count - 1) || history.has_long_blocks) return;
-  with_variables([&] { history.has_long_blocks = !lockstep_build().trial(launch) && !launch.has_failed; });
-  history.races = launch.races;
+  history.has_long_blocks = !run_trial(launch) && !launch.has_failed;
+  history.races = launch.races, history.vectors = launch.vectors;
   // Or the next launch would go ahead untried.
   if (launch.has_failed) --history.launches;
+}
+
+void run_untried_blocks(Launch& launch) {
+  if (launch.vectors.kernel) {
+    launch.is_in_vectors = true;
+    run_blocks(launch, vectors::run_block);
+  } else if (launch.races.need_lockstep()) {
+    launch.warn(launch.kernel.line,
+                "has threads that share memory with no barrier between them, and count on a GPU moving "
+                "them together; it runs in lockstep here, which is slow");
+    with_variables([&] { lockstep_build().run(launch); });
+  } else {
+    run_blocks(launch, launch.kernel.run);
+  }
 }
 
 void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
   Launch launch{kernel, config, closure, python::team()};
   traps::install();
+  find_vectors(launch);
   look_for_races(launch);
-  if (!launch.has_failed && launch.races.need_lockstep()) {
-    launch.warn(kernel.line,
-                "has threads that share memory with no barrier between them, and count on a GPU moving "
-                "them together; it runs in lockstep here, which is slow");
-    with_variables([&] { lockstep_build().run(launch); });
-  } else if (!launch.has_failed) {
-    run_blocks(launch, kernel.run);
-  }
+  if (launch.lost_vectors) python::call("explain_fibers", "yy", launch.describe(kernel.line, "").c_str(), "other results than in lockstep");
+  if (!launch.has_failed) run_untried_blocks(launch);
   traps::report(launch);
   for (const std::string& warning : launch.warnings) python::warn(warning);
   if (launch.has_failed) throw std::runtime_error(launch.error);
@@ -123,6 +166,10 @@ std::map<const void*, Unpacker>& unpackers() {
 }
 
 }  // namespace
+
+void on_undefined(Line line, const char* what) {
+  if (Block::running) fail_as_undefined(line, what);
+}
 
 Configure::Configure(dim3 grid, dim3 block, size_t shared_bytes, Line line)
     : config_{grid, block, shared_bytes}, line_(line), outer_(innermost_configure) {

@@ -45,22 +45,6 @@
   DEVSHIM_UPDATE(bits, fetch_or, __atomic_fetch_or)                                                               \
   DEVSHIM_UPDATE(bits, fetch_xor, __atomic_fetch_xor)
 
-namespace devshim {
-
-// The start of what UndefinedBehaviorSanitizer passes.
-struct SourceLocation {
-  const char* file;
-  unsigned line;
-};
-
-inline void warn_of(const SourceLocation* where, const char* what) {
-  if (!watched) return;
-  const InRuntime scope;
-  Block::running->launch().warn({where->file, int(where->line)}, what);
-}
-
-}  // namespace devshim
-
 extern "C" {
 
 void __sanitizer_cov_trace_pc() { devshim::on_basic_block(DEVSHIM_CALLER); }
@@ -112,14 +96,5 @@ void* __wrap_memcpy(void*, const void*, size_t) __attribute__((alias("__wrap_mem
 void* __tsan_memcpy(void*, const void*, size_t) __attribute__((alias("__wrap_memmove")));
 void* __tsan_memmove(void*, const void*, size_t) __attribute__((alias("__wrap_memmove")));
 void* __tsan_memset(void*, int, size_t) __attribute__((alias("__wrap_memset")));
-
-void __ubsan_handle_float_cast_overflow(const devshim::SourceLocation* where, void*) {
-  devshim::warn_of(where,
-                   "converts a float to an integer type that cannot hold it. A GPU saturates, as does a build "
-                   "with CXX=clang++, but GCC's code gives another value");
-}
-void __ubsan_handle_shift_out_of_bounds(const devshim::SourceLocation* where, void*, void*) {
-  devshim::warn_of(where, "shifts an integer by its width or more. A GPU shifts every bit out, but the CPU does not");
-}
 
 }  // extern "C"

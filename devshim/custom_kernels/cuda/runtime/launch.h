@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "devshim/kernel.h"
+#include "journal.h"
+#include "vector_kernel.h"
 
 namespace devshim {
 
@@ -34,6 +36,12 @@ struct Team {
   void (*run)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 };
 
+// The kernel compiled to vectors, or null.
+struct Vectors {
+  const VectorKernel* kernel;
+  const unsigned long* symbols;
+};
+
 inline std::string place(Line line) { return std::string(line.file) + ":" + std::to_string(line.number) + ": "; }
 
 struct Launch {
@@ -42,6 +50,10 @@ struct Launch {
   const void* closure;
   Team team;
   Races races;
+  Vectors vectors{};
+  bool is_in_vectors = false, lost_vectors = false;
+  // What the trial overwrote.
+  Journal journal;
   // The kernel in the lockstep build, for one thread.
   void (*run_in_lockstep)(const void* closure) = nullptr;
 
@@ -78,6 +90,7 @@ std::vector<Variable>& variables();
 // What the lockstep build exports.
 struct LockstepBuild {
   // Runs the first blocks, and adds what it finds to `launch.races`. False if it could not watch one to its end.
+  // If the launch has vectors, the journal has all that it wrote, and it leaves such a block unfinished.
   bool (*trial)(Launch& launch);
   // Runs the other blocks.
   void (*run)(Launch& launch);

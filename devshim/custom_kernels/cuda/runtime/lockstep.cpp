@@ -4,11 +4,10 @@
 // a second time with ThreadSanitizer's instrumentation, which reports every load and store to the functions in
 // instrumentation.h. Before each, a thread waits for those that are further behind. That serves to try a kernel for
 // races, and to run one that has them.
-#include <link.h>
-
 #include <stdexcept>
 
 #include "devshim/runtime_api.h"
+#include "thread_locals.h"
 #include "trial.h"
 
 namespace devshim {
@@ -27,6 +26,7 @@ struct Watched {
 // The thread whose own code is running. It is null in the runtime, which must not watch itself.
 __thread Watched* watched;
 __thread Trial* trial;
+__thread Range shared_memory;
 
 // GCC reports both ends of a struct's copy before it makes it, so an unchanged value may yet change.
 inline void finish_store(Watched& thread, bool may_yet_happen) {
@@ -65,21 +65,11 @@ constexpr size_t kShortTrial = 50000;
 // After a trial, threads keep in step only if it found that they must.
 bool keeps_step() { return trial || Block::running->launch().races.breaks[Block::running->order()]; }
 
-// Variables in shared memory are thread-local, so they lie in this library's block of thread-local storage.
-__thread uintptr_t shared_start, shared_size;
-
-void find_shared_memory() {
-  if (shared_size) return;
-  const auto visit = [](dl_phdr_info* library, size_t, void* ours) -> int {
-    for (const auto* segment = library->dlpi_phdr; segment != library->dlpi_phdr + library->dlpi_phnum; ++segment) {
-      const uintptr_t start = uintptr_t(library->dlpi_tls_data);
-      if (segment->p_type != PT_TLS || uintptr_t(ours) - start >= segment->p_memsz) continue;
-      shared_start = start, shared_size = segment->p_memsz;
-      return 1;
-    }
-    return 0;
-  };
-  dl_iterate_phdr(visit, &shared_start);
+// Vectors will run the block again. Without them it goes on, unwatched.
+void cut_trial_short() {
+  trial->accesses = kLongTrial + 1;
+  trial = nullptr;
+  if (Block::running->launch().vectors.kernel) Block::running->abandon();
 }
 
 template <class... Objects>
@@ -98,7 +88,7 @@ void on_basic_block(const Frame* frame, uintptr_t instruction) {
 void on_access(const Frame* frame, uintptr_t instruction, const volatile void* pointer, size_t size, Kind kind) {
   char* const address = (char*)pointer;
   if (!watched || !size || watched->has_on_stack(address)) return;
-  const bool is_shared = uintptr_t(address) - shared_start < shared_size;
+  const bool is_shared = shared_memory.has(address);
   if (is_shared && lies_in(address, threadIdx, blockIdx, blockDim, gridDim, queue)) return;
   const InRuntime scope(kind == kLoad);
   Watched& thread = *scope.thread;
@@ -110,16 +100,14 @@ void on_access(const Frame* frame, uintptr_t instruction, const volatile void* p
     scope.converge();
   }
   queue.has_progressed |= kind == kStore;
-  if (trial && ++trial->accesses > kLongTrial) trial = nullptr;
+  if (trial && ++trial->accesses > kLongTrial) cut_trial_short();
   if (!trial) return;
 
   const Access access{address, size, instruction, is_shared, kind == kAtomicStore};
   trial->synchronizes |= !is_shared && kind >= kVolatileLoad;
   if (kind == kLoad || kind == kVolatileLoad) trial->read(access);
   if (kind != kStore && kind != kAtomicStore) return;
-  // If the address is bad, it shows here, and not when the store is undone.
-  for (volatile char* byte : {address, address + size - 1}) *byte = *byte;
-  if (!is_shared) trial->journal.save(address, size);
+  if (!is_shared) trial->journal.save(address, size, access.is_atomic);
   // Atomics on global memory have no order on a GPU either.
   if (!is_shared && access.is_atomic) return;
   thread.store = access;
@@ -130,7 +118,7 @@ void on_access(const Frame* frame, uintptr_t instruction, const volatile void* p
 void run_threads(const void* closure) {
   static thread_local std::vector<Watched> all(kMaxThreads);
   char* const stack = Block::running->newest_stack();
-  find_shared_memory();
+  shared_memory = thread_locals();
   while (queue.next != queue.end) {
     threadIdx = *queue.next++;
     Watched& thread = all[thread_rank()];
@@ -177,10 +165,11 @@ void try_block(Launch& launch, Trial& watcher, uint64_t index) {
 // Whether the first blocks leave the same values if they run backwards.
 bool is_same_backwards(Launch& launch, Trial& forwards) {
   const std::map<char*, char> expected = forwards.journal.changes();
-  forwards.journal.undo();
+  forwards.journal.restore();
   Trial backwards(launch.races);
   for (uint64_t index = forwards.block; index--;) try_block(launch, backwards, index);
-  return backwards.journal.changes() == expected;
+  forwards.journal = std::move(backwards.journal);
+  return forwards.journal.changes() == expected;
 }
 
 bool run_trial(Launch& launch) {
@@ -200,6 +189,7 @@ bool run_trial(Launch& launch) {
     }
   }
   traps::report(launch);
+  launch.journal = std::move(watcher.journal);
   return is_whole;
 }
 
@@ -209,6 +199,12 @@ void run(Launch& launch) {
 }
 
 }  // namespace
+
+void on_undefined(Line line, const char* what) {
+  if (!watched) return;
+  const InRuntime scope;
+  trial && Block::running->launch().vectors.kernel ? cut_trial_short() : fail_as_undefined(line, what);
+}
 
 bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*)) {
   kernels().emplace(type_name, Compiled{unit, run});

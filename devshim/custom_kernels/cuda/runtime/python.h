@@ -1,7 +1,8 @@
-// Calls devshim.custom_kernels.cuda.host, which lends torch's threads, records CUDA graphs and shows messages.
+// Calls devshim.custom_kernels.cuda.host, which lends torch's threads, compiles, records graphs and shows messages.
 #pragma once
 
 #define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <memory>

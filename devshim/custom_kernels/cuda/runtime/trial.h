@@ -15,40 +15,6 @@ struct Access {
   bool is_shared, is_atomic;
 };
 
-// The old contents of whatever was written.
-class Journal {
- public:
-  void save(char* address, size_t size) {
-    spans_.emplace_back(address, size);
-    bytes_.insert(bytes_.end(), address, address + size);
-  }
-
-  // The bytes that now differ from what they were at first.
-  std::map<char*, char> changes() const {
-    std::map<char*, char> changed, original;
-    auto byte = bytes_.begin();
-    for (const auto& [address, size] : spans_) {
-      for (size_t at = 0; at < size; ++at) original.emplace(address + at, *byte++);
-    }
-    for (const auto& [address, value] : original) {
-      if (*address != value) changed.emplace(address, *address);
-    }
-    return changed;
-  }
-
-  void undo() {
-    for (; !spans_.empty(); spans_.pop_back()) {
-      const auto [address, size] = spans_.back();
-      memcpy(address, &*(bytes_.end() - size), size);
-      bytes_.resize(bytes_.size() - size);
-    }
-  }
-
- private:
-  std::vector<std::pair<char*, size_t>> spans_;
-  std::vector<char> bytes_;
-};
-
 class Trial {
  public:
   explicit Trial(Races& races) : races_(races) {}

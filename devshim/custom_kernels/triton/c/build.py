@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -10,13 +9,12 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from devshim.custom_kernels.triton import disk_cache
+from devshim.custom_kernels import disk_cache, libraries
+from devshim.custom_kernels.libraries import BuildError
 
 _SOURCES = Path(__file__).parent / "csrc"
 _FLAGS = (
@@ -26,25 +24,21 @@ _FLAGS = (
 _FOR_PROCESSOR = {"x86_64": ["-march=native", "-mprefer-vector-width=512"], "aarch64": ["-mcpu=native"]}
 
 
-class BuildError(Exception):
-    """Says why there is no compiled kernel."""
-
-
 def load(source: str, fuses_multiply_add: bool) -> ctypes.CDLL:
     """`source` is linked with the runtime."""
     command, identity = _compiler(os.environ.get("CC", ""))
     contraction = f"-ffp-contract={'fast' if fuses_multiply_add else 'off'}"
 
     def compile_runtime(name: str) -> bytes:
-        return _compile([*command, "-ffp-contract=fast", "-c", str(_SOURCES / name)], {})
+        return libraries.output_of([*command, "-ffp-contract=fast", "-c", str(_SOURCES / name)], {})
 
     def link() -> bytes:
         files = {"kernel.c": source.encode()}
         for name in ("runtime", "tiles"):
             files[f"{name}.o"] = _cached(functools.partial(compile_runtime, f"{name}.c"), identity, name)
-        return _compile([*command, contraction, "-I", str(_SOURCES), "-shared", *files, "-lm"], files)
+        return libraries.output_of([*command, contraction, "-I", str(_SOURCES), "-shared", *files, "-lm"], files)
 
-    return _open(_cached(link, identity, contraction, source))
+    return libraries.load(_cached(link, identity, contraction, source))
 
 
 @functools.cache
@@ -57,40 +51,9 @@ def _compiler(chosen: str) -> tuple[list[str], str]:
         raise BuildError(f"the C compiler {command[0]} was not found; install GCC or Clang")
     command += [*_FLAGS, *_FOR_PROCESSOR.get(platform.machine(), ())]
     # The predefined macros name the compiler's version and each of the processor's instruction sets.
-    macros = sorted(_compile([*command, "-dM", "-E", "empty.c"], {"empty.c": b""}).splitlines())
+    macros = sorted(libraries.output_of([*command, "-dM", "-E", "empty.c"], {"empty.c": b""}).splitlines())
     return command, hashlib.sha256(repr((command, macros, platform.libc_ver())).encode()).hexdigest()
 
 
 def _cached(make: Callable[[], bytes], *key: str) -> bytes:
     return disk_cache.remembered(("c", *key), make)
-
-
-def _compile(command: list[str], files: dict[str, bytes]) -> bytes:
-    try:
-        with tempfile.TemporaryDirectory(prefix="devshim-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            done = subprocess.run([*command, "-o", "out"], cwd=folder, capture_output=True, stdin=subprocess.DEVNULL)
-            if done.returncode == 0:
-                return Path(folder, "out").read_bytes()
-    except OSError as error:
-        raise BuildError(f"{command[0]} could not be run ({error})") from error
-    lines = done.stderr.decode(errors="replace").splitlines() or [f"exit status {done.returncode}"]
-    raise BuildError(f"{command[0]} failed ({next((line for line in lines if 'error' in line), lines[-1])})")
-
-
-def _open(library: bytes) -> ctypes.CDLL:
-    """Either folder may be read-only, or mounted so that no code can be loaded from it."""
-
-    def open_in(folder: str | None) -> ctypes.CDLL:
-        with tempfile.NamedTemporaryFile(prefix="devshim-", suffix=".so", dir=folder) as file:
-            file.write(library)
-            file.flush()
-            return ctypes.CDLL(file.name)
-
-    with contextlib.suppress(OSError):
-        return open_in(disk_cache.folder())
-    try:
-        return open_in(None)
-    except OSError as error:
-        raise BuildError(f"a compiled kernel does not load ({error})") from error

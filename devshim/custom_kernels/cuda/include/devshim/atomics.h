@@ -16,6 +16,7 @@ T update(T* address, Next next) {
   using Bits = Word<sizeof(T)>;
 #ifndef DEVSHIM_LOCKSTEP
   if (!queue.is_concurrent) {
+    if (queue.watch) queue.watch(address, sizeof(T), true);
     const T old = *address;
     *address = next(old);
     return old;
@@ -42,12 +43,19 @@ T update_or_spin(T* address, Next next) {
   return old;
 }
 
+// `Step` is a lambda that captures nothing. vectors/calls.py knows this function by its name.
+template <bool kIsAddition, class T, class Step, class... Values>
+DEVSHIM_ATOMIC_STEP T atomically(T* address, Values... values) {
+  return Step()(address, values...);
+}
+
 }  // namespace devshim
 
-#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula)                        \
-  template <class T>                                                       \
-  T name(T* address, devshim::Same<T> value) {                             \
-    return devshim::how(address, [value](T old) -> T { return formula; }); \
+#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula) \
+  template <class T> \
+  T name(T* address, devshim::Same<T> value) { \
+    const auto step = [](T* address, T value) { return devshim::how(address, [value](T old) -> T { return formula; }); }; \
+    return devshim::atomically<!__builtin_strcmp(#formula, "old + value"), T, decltype(step)>(address, value); \
   }
 #define DEVSHIM_ATOMIC(name, how, formula)                    \
   DEVSHIM_ATOMIC_IN_SCOPE(atomic##name, how, formula)         \
@@ -77,7 +85,10 @@ float4 atomicAdd(float4* address, float4 value) {
 
 template <class T>
 T atomicCAS(T* address, devshim::Same<T> expected, devshim::Same<T> value) {
-  return devshim::update_or_spin(address, [=](T old) { return old == expected ? value : old; });
+  const auto step = [](T* address, T expected, T value) {
+    return devshim::update_or_spin(address, [=](T old) { return old == expected ? value : old; });
+  };
+  return devshim::atomically<false, T, decltype(step)>(address, expected, value);
 }
 #define atomicCAS_block atomicCAS
 #define atomicCAS_system atomicCAS

@@ -66,6 +66,8 @@ struct Kernel {
   const char* type_name;
   const char* unit;
   void (*run)(const void* closure);
+  // This finds its listing, if it has one.
+  void (*run_thread)(const void* closure);
 };
 
 // The threads of the block that have yet to start.
@@ -75,6 +77,8 @@ struct Queue {
   bool is_concurrent;
   // Set when memory changes. Threads that spin while nothing does are deadlocked.
   bool has_progressed;
+  // While vectors are checked, it is told of each store.
+  void (*watch)(void* address, size_t size, bool is_atomic);
 };
 extern DEVSHIM_PER_BLOCK Queue queue;
 
@@ -109,15 +113,27 @@ Reference dynamic_shared() {
   return reinterpret_cast<Reference>(devshim_dynamic_shared);
 }
 
+#if defined(DEVSHIM_LOCKSTEP)
+// GCC does not report a struct that a call takes from memory or returns into it, so no call may be left.
+#define DEVSHIM_THREAD __attribute__((flatten))
+#define DEVSHIM_ATOMIC_STEP
+#elif defined(DEVSHIM_VECTORS)
+// Vectors are compiled from GCC's listing of this one function, and call each atomic by its address.
+#define DEVSHIM_THREAD __attribute__((flatten, noipa))
+#define DEVSHIM_ATOMIC_STEP __attribute__((noipa))
+#else
+#define DEVSHIM_THREAD
+#define DEVSHIM_ATOMIC_STEP
+#endif
+
+template <class Body>
+DEVSHIM_THREAD void run_thread(const void* closure) {
+  Body (*static_cast<const Body*>(closure))();
+}
+
 #ifdef DEVSHIM_LOCKSTEP
 
 bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*));
-
-// GCC does not report a struct that a call takes from memory or returns into it, so no call may be left.
-template <class Body>
-__attribute__((flatten)) void run_thread(const void* closure) {
-  Body (*static_cast<const Body*>(closure))();
-}
 
 template <class Tag, class Body>
 inline const bool is_added = add_kernel(typeid(Tag).name(), DEVSHIM_UNIT, run_thread<Body>);
@@ -139,15 +155,14 @@ void run_threads(const void* closure) {
   const Body body = *static_cast<const Body*>(closure);
   while (queue.next != queue.end) {
     threadIdx = *queue.next++;
-    Body own_arguments = body;
-    own_arguments();
+    run_thread<Body>(&body);
   }
 }
 
 // A kernel's body becomes a lambda that holds its arguments. `Tag` is a type of that kernel's own.
 template <class Tag, class Body>
 void launch(const char* name, Line line, const Body& body) {
-  static const Kernel kernel{name, line, typeid(Tag).name(), DEVSHIM_UNIT, run_threads<Body>};
+  static const Kernel kernel{name, line, typeid(Tag).name(), DEVSHIM_UNIT, run_threads<Body>, run_thread<Body>};
   enqueue(kernel, &body, sizeof(body));
 }
 

@@ -1,0 +1,58 @@
+"""The calls that are left in a kernel once all else is inlined, as IR."""
+
+from __future__ import annotations
+
+import re
+
+from .builder import Builder
+from .ir import BITS, FALSE, TRUE, Access, UnsupportedError, Value, leaf
+
+_INTEGER_REGISTERS = ("di", "si", "dx", "cx", "r8", "r9")
+# csrc/arithmetic.h has these for vectors.
+_OWN = {"expf": "exp_e", "exp2f": "exp_two", "sqrtf": "sqrt", "sqrt": "sqrt", "fmaf": "fma", "fma": "fma"}
+# These take only numbers, and do nothing but return one.
+_LIBRARY = re.compile(
+    r"(a?(sin|cos|tan)h?|atan2|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow|cbrt|hypot|erfc?|[lt]gamma|[jy][01n]|fmod"
+    r"|remainder|l{0,2}(round|rint)|nearbyint|floor|ceil|trunc|fmin|fmax|fdim|ldexp|scalbl?n|nextafter|copysign)f?"
+)
+# devshim::fail, devshim::unsupported, and devshim::atomically.
+_FOR_EACH_THREAD = re.compile(r"_ZN7devshim(4fail|11unsupported|10atomically).*|__assert_fail")
+
+
+def emit(builder: Builder, name: str, registers: dict[str, Value], type: str) -> Value:
+    """`registers` has the arguments, and `type` is that of the result."""
+    integers = [registers[each] for each in _INTEGER_REGISTERS if each in registers]
+    in_sse = [registers[each] for each in sorted(registers) if each.startswith("xmm")]
+    floats = [builder.emit("bit_cast", f"f{BITS[each.type]}", each) for each in in_sse]
+    if name in _OWN:
+        return builder.emit(_OWN[name], type, *floats)
+    if _LIBRARY.fullmatch(name):
+        return builder.emit("library", type, *integers, *floats, detail=name)
+    if _FOR_EACH_THREAD.fullmatch(name):
+        return builder.emit("call", type, leaf("symbol", "u64", name), *integers, *floats)
+    match name, *integers:
+        case "_ZN7devshim7barrierEb", vote:
+            builder.emit("barrier", "u32")
+            voted = builder.negated(builder.emit("eq", "u32", builder.extended(vote, 8, False), FALSE))
+            return builder.emit("pair", "u64", *(builder.emit("count", "u32", each) for each in (voted, TRUE)))
+        case "_ZN7devshim7shuffleEjmj", _, value, lane:
+            builder.emit("sync_warp", "u32")
+            return builder.from_words([builder.emit("shuffle", "u32", each, lane) for each in builder.words(value)], type)
+        case "_ZN7devshim6ballotEjmm", mask, value, wanted:
+            lanes = builder.emit("match", "u32", value, wanted), builder.emit("ballot", "u32", TRUE)
+            return builder.emit("pair", "u64", *(builder.binary("and", each, mask) for each in lanes))
+        case "_ZN7devshim12active_lanesEi", _:
+            return builder.emit("ballot", "u32", TRUE)
+        case "memcpy" | "memmove" | "memset", target, source, size:
+            builder.emit("fill_bytes" if name == "memset" else "copy_bytes", "u32", target, source, size)
+            return target
+        case "sincos" | "sincosf", sine, cosine:
+            for address, op in ((sine, "sin"), (cosine, "cos")):
+                result = builder.emit("library", floats[0].type, *floats, detail=name.replace("sincos", op))
+                builder.emit("store", "u32", address, result, detail=Access(4 if name == "sincosf" else 8))
+            return FALSE
+        case "__ubsan_handle_float_cast_overflow", description, bits:
+            return builder.emit("check", "u32", description, bits)
+        case "__ubsan_handle_shift_out_of_bounds", *_:
+            return FALSE
+    raise UnsupportedError(f"a call of {name}")
