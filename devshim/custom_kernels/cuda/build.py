@@ -25,7 +25,7 @@ from devshim.core.state import state
 from devshim.errors import NeedsCudaError
 from devshim.hardware import processor
 
-from . import mirror, spellings, toolchain
+from . import llvm_ir, mirror, spellings, toolchain
 from .translate import Translator
 from .vectors import listing
 
@@ -156,7 +156,8 @@ class Build:
             if is_cuda:
                 flags += [f"-DDEVSHIM_{name}={value}" for name, value in spellings.NVCC_MACROS.items()]
                 flags += self._compiler.device_flags
-                jobs.append(_Job(source, [*flags, *self._compiler.fast_flags], False, [*inputs, *_own_files("vectors/listing.py")]))
+                inputs += _own_files("llvm_ir.py") + _own_files("vectors/listing.py")
+                jobs.append(_Job(source, [*flags, *self._compiler.fast_flags], False, inputs))
                 if any(re.search(r"__(global|device|constant)__", text) for text in texts.values()):
                     jobs.append(_Job(source, [*flags, *self._compiler.lockstep_flags], True, inputs))
             else:
@@ -182,23 +183,36 @@ class Build:
     def _compile(self, job: _Job, work: Path, kept: Path) -> Path:
         target = kept / f"{self._digest(job)}.o"
         if not target.exists():
-            command = [*self._compiler.flags, *job.flags, *_torch_flags(), "-x", "c++", job.source]
-            if "-DDEVSHIM_VECTORS" in job.flags:
-                dump, assembly = (work / f"{target.stem}.{suffix}" for suffix in ("rtl", "s"))
-                self._run_on_source([*command, f"-fdump-rtl-expand={dump.name}", "-S", "-o", assembly.name], job, work)
-                listing.append_to_assembly(dump, assembly)
-                dump.unlink(missing_ok=True)
-                self._run(["-c", assembly.name, "-o", target.name], work)
-            else:
-                self._run_on_source([*command, "-c", "-o", target.name], job, work)
+            self._compile_anew(job, work / target.name)
             (work / target.name).replace(target)
         return target
 
-    def _run_on_source(self, command: list[str], job: _Job, work: Path) -> None:
-        if slim := _slim_flags("".join(job.inputs)):
-            with contextlib.suppress(BuildError):  # The real headers decide whether it is an error.
-                return self._run([*slim, *command], work)
-        return self._run(command, work)
+    def _compile_anew(self, job: _Job, target: Path) -> None:
+        work, flags = target.parent, [*self._compiler.flags, *job.flags]
+
+        def from_source(*options: str) -> None:
+            command = [*flags, *_torch_flags(), "-x", "c++", job.source, *options]
+            if slim := _slim_flags("".join(job.inputs)):
+                with contextlib.suppress(BuildError):  # The real headers decide whether it is an error.
+                    return self._run([*slim, *command], work)
+            return self._run(command, work)
+
+        is_cuda = job.source.endswith(".cu")
+        if is_cuda and self._compiler.is_clang:
+            between = target.with_suffix(".ll")
+            from_source("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-o", between.name)
+            between.write_text(llvm_ir.with_a_gpus_arithmetic(between.read_text("latin-1")), "latin-1")
+            self._run([*flags, "-c", between.name, "-o", target.name], work)
+            between.unlink()
+        elif is_cuda and self._compiler.has_vectors and not job.is_lockstep:
+            dump, between = target.with_suffix(".rtl"), target.with_suffix(".s")
+            from_source(f"-fdump-rtl-expand={dump.name}", "-S", "-o", between.name)
+            listing.append_to_assembly(dump, between)
+            dump.unlink(missing_ok=True)
+            self._run(["-c", between.name, "-o", target.name], work)
+            between.unlink()
+        else:
+            from_source("-c", "-o", target.name)
 
     def _link(self, fast: list[Path], lockstep: list[Path], work: Path) -> None:
         libraries = [f"-L{_TORCH / 'lib'}", "-Xlinker", "-rpath", "-Xlinker", str(_TORCH / "lib"), "-Wl,--as-needed"]

@@ -36,8 +36,7 @@ _FOR_VECTORS = """
     -fno-ssa-phiopt -fno-store-merging -fno-tree-loop-distribute-patterns -fno-optimize-sibling-calls
     -fno-stack-protector -mstringop-strategy=libcall -fpeel-loops
 """
-# The last option makes conversions to integers saturate, as a GPU's do.
-_CLANG = "-Wno-everything -fdelayed-template-parsing -ferror-limit=5 -fno-strict-float-cast-overflow"
+_CLANG = "-Wno-everything -fdelayed-template-parsing -ferror-limit=5"
 # runtime/lockstep.cpp explains these.
 _LOCKSTEP = """
     -DDEVSHIM_LOCKSTEP -fno-omit-frame-pointer -fno-builtin -fsanitize=thread
@@ -81,7 +80,7 @@ class Compiler:
         # These macros name the compiler's version, and each of the processor's instruction sets.
         macros = subprocess.run(asking, capture_output=True, text=True, stdin=subprocess.DEVNULL).stdout
         self.identity = command, sorted(macros.splitlines()), platform.libc_ver()
-        is_clang = "__clang__" in macros
+        self.is_clang = is_clang = "__clang__" in macros
         self.flags = [*_COMMON.split(), *(_CLANG if is_clang else _GCC).split()]
         defined = {name: value for name, value in re.findall(r"#define (\w+) (.*)", macros)}
         is_recent_gcc = not is_clang and int(defined.get("__GNUC__", 0)) >= 11

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from devshim.custom_kernels.cuda import host
+
 
 class Kernels:
     """The kernels of the .cu file that is named as the test's module is, as `kernels.name(grid, block, *arguments)`."""
@@ -40,3 +42,12 @@ def threads(request):
     torch.manual_seed(0)
     torch.set_num_threads(request.param)
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scalar_kernels():
+    """For each kernel that was not compiled to vectors, the reason."""
+    reasons = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(host, "explain_fibers", lambda kernel, why: reasons.update({kernel.decode().split()[-1]: why.decode()}))
+        yield reasons

@@ -109,7 +109,9 @@ bool run_trial(Launch& launch) {
   std::vector<Variable> of_both = variables();
   of_both.insert(of_both.end(), lockstep_build().variables().begin(), lockstep_build().variables().end());
   const uint64_t blocks = launch.next_block.exchange(0);
-  launch.lost_vectors = is_whole && !vectors::agree(launch, blocks, expected, of_both);
+  // GCC may have moved a load or a store that races, so such a kernel needs the comparison.
+  const bool has_races = launch.races.breaks[kRising] || launch.races.breaks[kFalling];
+  launch.lost_vectors = is_whole ? !vectors::agree(launch, blocks, expected, of_both) : has_races;
   if (launch.lost_vectors) launch.vectors = {};
   return is_whole;
 }
@@ -146,7 +148,7 @@ void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
   traps::install();
   find_vectors(launch);
   look_for_races(launch);
-  if (launch.lost_vectors) python::call("explain_fibers", "yy", launch.describe(kernel.line, "").c_str(), "other results than in lockstep");
+  if (launch.lost_vectors) python::call("explain_fibers", "yy", launch.describe(kernel.line, "").c_str(), "its vectors could not be shown to agree with lockstep");
   if (!launch.has_failed) run_untried_blocks(launch);
   traps::report(launch);
   for (const std::string& warning : launch.warnings) python::warn(warning);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from collections.abc import Iterable
 
 from .graph import Graph
@@ -86,8 +87,8 @@ class Divergence:
         # The edges on which threads wait. Those with different labels have different threads.
         waiting: dict[Edge, object] = {edge: edge for edge in branch.edges}
         loops, at = list(self._graph.loops[branch]), self._position[branch] + 1
-        # The labels of the groups that have shuffled or voted while apart.
-        exchanging = set()
+        # The blocks in which threads shuffle or vote while they are apart.
+        exchanging: list[Block] = []
         while len(set(waiting.values())) > 1:
             block = self._graph.schedule[at] if at < len(self._position) else None
             if loops and (not block or loops[-1] not in self._graph.loops[block]):
@@ -103,16 +104,20 @@ class Divergence:
             if others := [edge for edge, other in waiting.items() if other is not label]:
                 self._check_barriers([block], others)
                 if any(value.op in AMONG_WARP for value in block.values):
-                    exchanging.add(label)
+                    exchanging.append(block)
             waiting.update((edge, label) for edge in block.edges if not self._repeats_inner_loop(block, edge, loops))
-        if len(exchanging) > 1:
+        if not all(self._leads_to(*each) for each in itertools.pairwise(exchanging)):
             raise UnsupportedError("warp operations on both sides of a branch")
 
     def _repeats_inner_loop(self, block: Block, edge: Edge, loops: list[Block]) -> bool:
-        return edge.target in self._graph.loops[block] and edge.target not in loops and self._is_back(block, edge)
+        return self._position[edge.target] <= self._position[block] and edge.target not in loops
 
-    def _is_back(self, block: Block, edge: Edge) -> bool:
-        return self._position[edge.target] <= self._position[block]
+    def _leads_to(self, first: Block, second: Block) -> bool:
+        """Without going round a loop."""
+        reached = {first}
+        for block in self._graph.schedule[self._position[first] : self._position[second]]:
+            reached.update(edge.target for edge in block.edges if block in reached)
+        return second in reached
 
     def _leave_loop(self, header: Block, waiting: dict[Edge, object]) -> None:
         """Some threads leave while others go round again, and may then take any exit."""

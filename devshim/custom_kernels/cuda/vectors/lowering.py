@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections import defaultdict
 
 from .builder import Builder
+from .conversions import restore_unsigned_conversions
 from .graph import Graph
 from .ir import BITS, LEAVES, TRUE, Access, Block, UnsupportedError, Value, base_and_offset, constant, leaf
 from .listing import Listing
@@ -19,7 +19,7 @@ _FLOAT_ADD = re.compile(r"_ZN7devshim10atomicallyILb1E[fd]")
 def lower(entry: Block, listing: Listing, shape: tuple[int, ...]) -> None:
     """`shape` is the block's, with 0 for a size that only the launch knows."""
     rewrite(entry)
-    rewrite(entry, _Conversions(Graph(entry), listing).rule)
+    restore_unsigned_conversions(entry, listing)
     rewrite(entry, _copies)
     rewrite(entry, lambda builder, value: _known_load(builder, value, listing, shape))
     simplify(entry)
@@ -39,45 +39,6 @@ def lower(entry: Block, listing: Listing, shape: tuple[int, ...]) -> None:
 def is_float_addition(value: Value) -> bool:
     """Whether it calls atomicAdd."""
     return value.op == "call" and _FLOAT_ADD.match(value.args[0].detail) is not None
-
-
-class _Conversions:
-    """RTL converts a float to most unsigned types by way of a signed one, which would not saturate at zero.
-
-    UndefinedBehaviorSanitizer's check of each conversion describes the true type.
-    """
-
-    def __init__(self, graph: Graph, listing: Listing) -> None:
-        # For each float, the widths and signedness that it is converted to.
-        self._targets: dict[object, set[tuple[int, bool]]] = defaultdict(set)
-        for check in (value for value in graph.values() if value.op == "check"):
-            # If GCC dropped the description, it proved that the value fits.
-            if description := listing.address_of(check.args[0].detail):
-                to_type = (ctypes.c_size_t * 4).from_address(description)[3]
-                info = (ctypes.c_uint16 * 2).from_address(to_type)[1]
-                self._targets[_origin(check.args[1])].add((1 << (info >> 1), bool(info & 1)))
-        self._origins = {value: _origin(value.args[0]) for value in graph.values() if value.op == "to_signed"}
-
-    def rule(self, builder: Builder, value: Value) -> Value | None:
-        if value.op == "check":
-            return TRUE
-        if value.op != "to_signed":
-            return None
-        # x86 converts to a u32 by way of 64 bits. A GPU converts to narrower types by way of 32.
-        is_wide = value.type == "u64"
-        targets = {each for each in self._targets[self._origins[value]] if (each[0] == 64 or each == (32, False)) == is_wide}
-        is_unsigned = {bits < 64 and not is_signed for bits, is_signed in targets}
-        if len(is_unsigned) > 1:
-            raise UnsupportedError("one float that is converted to a signed and to an unsigned type")
-        if True not in is_unsigned:
-            return None
-        return builder.from_words([builder.emit("to_unsigned", "u32", *value.args)], value.type)
-
-
-def _origin(value: Value) -> object:
-    while value.op in ("zext", "bit_cast"):
-        value = value.args[0]
-    return value.detail if value.op == "constant" else value
 
 
 def _copies(builder: Builder, value: Value) -> Value | None:

@@ -17,6 +17,7 @@ Parts = list[Value]
 
 # What GCC notes a result to equal is simpler, in these cases, than the instructions that it chose.
 _SIMPLER_AS_NOTED = {"const_double", "const_vector", "float_extend", "float_truncate", "unsigned_fix"}
+_BARRIERS = ("UNSPEC_MFENCE", "UNSPEC_MEMORY_BLOCKAGE")
 _ON_WORDS = {"and": "and", "ior": "or", "xor": "xor"}
 
 
@@ -32,6 +33,8 @@ class _Reader:
         self._hard: dict[str, Parts] = {}
         # The operands of the latest comparison, and their mode.
         self._compared: tuple[Value, Value, str] | None = None
+        # The constants in memory whose values a note has given, by name.
+        self._pool: dict[str, Rtx] = {}
         self._builder = Builder(Block())
 
     def read(self, instructions: list[Rtx]) -> Block:
@@ -69,10 +72,13 @@ class _Reader:
         for step in steps:
             if step.code == "set" and step[0].mode.startswith("CC"):
                 self._compare(step[1])
-            elif step.code == "set" and step[0].mode == "BLK" and "UNSPEC_MFENCE" in step[1].operands:
-                self._builder.emit("fence", "u32")
+            elif step.code == "set" and step[0].mode == "BLK" and step[1].operands[-1] in _BARRIERS:
+                if step[1][1] == "UNSPEC_MFENCE":
+                    self._builder.emit("fence", "u32")
             elif step.code == "set":
                 source = noted if noted and noted.code in _SIMPLER_AS_NOTED and len(steps) == 1 else step[1]
+                if source.code == "const_double" and (name := _pool_name(step[1])):
+                    self._pool[name] = source
                 assignments.append((step[0], self._value_or_unknown(source, step[0])))
             elif step.code == "clobber" and step is pattern and step[0].code == "reg":
                 # Or a register that is filled piece by piece would seem to come from the loop's last round.
@@ -135,6 +141,8 @@ class _Reader:
     def _value_or_unknown(self, source: Rtx, target: Rtx) -> Parts:
         """An unknown value matters only if something uses it."""
         mode = target[0].mode if target.code == "strict_low_part" else target.mode
+        if _is_empty_assembly(source) and len(operands := source[3].parts()) == 1:
+            source = operands[0]
         if source.find("unspec_volatile") or source.find("asm_operands"):
             raise UnsupportedError("an atomic builtin, or assembly")
         try:
@@ -163,6 +171,8 @@ class _Reader:
                 return self._from_words([self._builder.binary("shr", each, 8 * byte) for each in words[skipped:]], mode)
             case "mem" if (got := x[0].find("unspec")) and got[1] == "UNSPEC_GOTPCREL":
                 return self._parts(got[0][0], mode)
+            case "mem" if (known := self._pool.get(_pool_name(x))) and known.mode == mode:
+                return self._parts(known, mode)
             case "mem":
                 type, address = type_of(mode), self._value(x[0], "DI")
                 return [self._builder.emit("load", type, at, TRUE, detail=each) for at, each in self._pieces(x, address)]
@@ -260,6 +270,10 @@ def _links(chain: Rtx) -> list[Rtx]:
 
 def _name(symbol: Rtx) -> str:
     return str(symbol[0][0]).removeprefix("*")
+
+
+def _pool_name(x: Rtx) -> str:
+    return _name(x[0]) if x.code == "mem" and x[0].code == "symbol_ref" and "/u" in x[0].flags else ""
 
 
 def _is_empty_assembly(step: Rtx) -> bool:

@@ -17,7 +17,14 @@ struct Binary16 {
     const Native narrow = value;
     return *reinterpret_cast<const uint16_t*>(&narrow);
   }
-  static float unpack(uint16_t bits) { return *reinterpret_cast<const Native*>(&bits); }
+  static float unpack(uint16_t bits) {
+    float wide = *reinterpret_cast<const Native*>(&bits);
+#ifdef DEVSHIM_VECTORS
+    // Or GCC would compare and widen the narrow value itself, through its library.
+    __asm__("" : "+x"(wide));
+#endif
+    return wide;
+  }
 #else
   static uint16_t pack(float value) {
     const uint16_t sign = __float_as_uint(value) >> 16 & 0x8000;

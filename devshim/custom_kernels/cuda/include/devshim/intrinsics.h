@@ -12,11 +12,11 @@
 
 namespace devshim {
 
-// A GPU's conversions saturate, and turn NaN into zero.
-template <class Integer>
+// A GPU's conversions saturate. NaN gives zero, or the top bit alone if either type has 64 bits.
+template <class Integer, class From>
 Integer saturated(double value) {
   using Limits = std::numeric_limits<Integer>;
-  if (value != value) return 0;
+  if (value != value) return sizeof(Integer) < 8 && sizeof(From) < 8 ? 0 : Integer(1) << (8 * sizeof(Integer) - 1);
   return value <= double(Limits::min())   ? Limits::min()
          : value >= double(Limits::max()) ? Limits::max()
                                           : Integer(value);
@@ -90,10 +90,10 @@ DEVSHIM_ROUNDED_TO_NEAREST(f, float)
 DEVSHIM_ROUNDED_TO_NEAREST(d, double)
 
 #define DEVSHIM_TO_INTEGER(from, Float, to, Integer)                                                     \
-  inline Integer __##from##2##to##_rn(Float x) { return devshim::saturated<Integer>(rint(double(x))); }  \
-  inline Integer __##from##2##to##_rz(Float x) { return devshim::saturated<Integer>(double(x)); }        \
-  inline Integer __##from##2##to##_ru(Float x) { return devshim::saturated<Integer>(ceil(double(x))); }  \
-  inline Integer __##from##2##to##_rd(Float x) { return devshim::saturated<Integer>(floor(double(x))); } \
+  inline Integer __##from##2##to##_rn(Float x) { return devshim::saturated<Integer, Float>(rint(double(x))); }  \
+  inline Integer __##from##2##to##_rz(Float x) { return devshim::saturated<Integer, Float>(double(x)); }        \
+  inline Integer __##from##2##to##_ru(Float x) { return devshim::saturated<Integer, Float>(ceil(double(x))); }  \
+  inline Integer __##from##2##to##_rd(Float x) { return devshim::saturated<Integer, Float>(floor(double(x))); } \
   inline Float __##to##2##from##_rn(Integer x) { return Float(x); }
 #define DEVSHIM_TO_INTEGERS(from, Float)          \
   DEVSHIM_TO_INTEGER(from, Float, int, int)       \

@@ -128,6 +128,10 @@ Reference dynamic_shared() {
 
 template <class Body>
 DEVSHIM_THREAD void run_thread(const void* closure) {
+#ifdef DEVSHIM_VECTORS
+  // GCC names zero as a constant in memory, and drops that later. This makes the listing say which one it is.
+  __asm__ __volatile__("" : : "x"(0.f), "x"(0.));
+#endif
   Body (*static_cast<const Body*>(closure))();
 }
 
