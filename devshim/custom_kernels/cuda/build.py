@@ -217,7 +217,7 @@ class Build:
     def _link(self, fast: list[Path], lockstep: list[Path], work: Path) -> None:
         libraries = [f"-L{_TORCH / 'lib'}", "-Xlinker", "-rpath", "-Xlinker", str(_TORCH / "lib"), "-Wl,--as-needed"]
         libraries += [*self._link_options, "-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python", "-ldl", "-pthread"]
-        common = ["-shared", "-Wl,--gc-sections", "-Wl,--wrap=__assert_fail,--wrap=expf,--wrap=exp2f"]
+        common = ["-shared", "-Wl,--gc-sections", "-Wl,--wrap=__assert_fail,--wrap=expf,--wrap=exp2f,--wrap=printf"]
         (work / "exports").write_text("{ global: devshim_lockstep_build; local: *; };")
         wraps = [f"-Wl,--wrap={name}" for name in ("memcpy", "memmove", "memset")]
         self._run(

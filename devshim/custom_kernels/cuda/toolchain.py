@@ -24,7 +24,7 @@ _FOR_PROCESSOR = {"x86_64": "-march=native", "aarch64": "-mcpu=native"}
 # so that the lockstep build gives the same bits.
 _COMMON = """
     -fPIC -fno-plt -fvisibility=hidden -fno-strict-aliasing -fwrapv -fno-math-errno -fno-trapping-math
-    -U_FORTIFY_SOURCE -w -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
+    -fno-builtin-printf -U_FORTIFY_SOURCE -w -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
     -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
 """
 _GCC = "-fpermissive -Wno-narrowing -fmax-errors=5"
@@ -82,7 +82,7 @@ class Compiler:
         self.identity = command, sorted(macros.splitlines()), platform.libc_ver()
         self.is_clang = is_clang = "__clang__" in macros
         self.flags = [*_COMMON.split(), *(_CLANG if is_clang else _GCC).split()]
-        defined = {name: value for name, value in re.findall(r"#define (\w+) (.*)", macros)}
+        defined = dict(re.findall(r"#define (\w+) (.*)", macros))
         is_recent_gcc = not is_clang and int(defined.get("__GNUC__", 0)) >= 11
         self.has_vectors = is_recent_gcc and {"__AVX2__", "__F16C__", "__FMA__"} <= defined.keys()
         self.device_flags = [] if is_clang else [_GCC_CHECKS[platform.machine()]]

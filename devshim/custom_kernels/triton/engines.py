@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from devshim.core.logging import warn_once
+from devshim.custom_kernels.libraries import BuildError
 from devshim.custom_kernels.triton import faults, libdevice, races
 from devshim.custom_kernels.triton.arguments import Engine
 from devshim.custom_kernels.triton.batched.engine import BatchedEngine
 from devshim.custom_kernels.triton.c import generator
-from devshim.custom_kernels.libraries import BuildError
 from devshim.custom_kernels.triton.c.engine import CompiledEngine
 from devshim.custom_kernels.triton.ir import SIZES, Module
 

@@ -3,7 +3,6 @@
 import itertools
 import random
 
-# The twins reach printf, which keeps them on fibers.
 HEADER = """
 #include <cuda_fp16.h>
 typedef long long i64;
@@ -25,11 +24,12 @@ PLAIN = """
 #define TO(T, x) ((T)(x))
 #define TWIN
 """
+# A call that vectors do not know keeps the twin on fibers.
 SPELT_OUT = """
 #define LEFT(x, by) left(x, by)
 #define RIGHT(x, by) right(x, by)
 #define TO(T, x) saturate<T>(x)
-#define TWIN if (n < 0) printf("%d", n);
+#define TWIN if (n < 0) abort();
 """
 INTEGERS = {"i": "int", "j": "int", "u": "unsigned", "l": "i64", "q": "u64", "h": "short", "b": "unsigned char"}
 FLOATS = {"f": "float", "g": "float", "d": "double"}
@@ -105,7 +105,9 @@ class _Writer:
         body = self.statements(3, depth, together=together, can_leave=not together)
         self.counters.pop()
         kind = self.pick("int", "unsigned", "i64")
-        return f"{{ const int end = {end}; for ({kind} {name} = {start}; {name} < end; {name} += {step}) {{ {body} }} }}"
+        return (
+            f"{{ const int end = {end}; for ({kind} {name} = {start}; {name} < end; {name} += {step}) {{ {body} }} }}"
+        )
 
     def exchange(self):
         name = self.pick("i", "u", "l", "f", "d")
@@ -143,7 +145,9 @@ class _Writer:
 
     def integer(self, depth=2):
         if not depth:
-            return self.pick(*INTEGERS, "rank", "n", "threadIdx.x", "blockIdx.x", "5", "-7", "0x7ffffff0", *self.counters)
+            return self.pick(
+                *INTEGERS, "rank", "n", "threadIdx.x", "blockIdx.x", "5", "-7", "0x7ffffff0", *self.counters
+            )
 
         def inner():
             return self.integer(self.random.randrange(depth))
@@ -151,18 +155,23 @@ class _Writer:
         def wide():
             return f"{self.pick('int', 'unsigned', 'i64', 'u64')}({inner()})"
 
+        def unique_float():
+            return f"floats[({self.index()}) + {next(self.offsets)}]"
+
         types = "int", "unsigned", "i64", "u64", "short", "unsigned char"
         return self.pick(
             lambda: f"({inner()} {self.pick(*'+-*&|^')} {inner()})",
             lambda: f"({inner()} {self.pick(*'+-*')} {inner()})",
             lambda: f"({inner()} {self.pick(*'/%')} {self.pick('3', '10', '-6', '8', 'n', '(b + 1)', '(h | 2)')})",
             lambda: f"{self.pick('LEFT', 'RIGHT')}({wide()}, {self.pick('3', '(b & 127)', 'n', 'rank')})",
-            lambda: f"TO({self.pick(*types)}, floats[({self.index()}) + {next(self.offsets)}]{self.pick('', ' * 3', ' + f', ' * d')})",
+            lambda: f"TO({self.pick(*types)}, {unique_float()}{self.pick('', ' * 3', ' + f', ' * d')})",
             lambda: f"({self.pick(*types)}){inner()}",
             lambda: f"({self.condition() if depth > 1 else 'i < j'} ? {inner()} : {inner()})",
             lambda: f"{self.pick('min', 'max', '__umulhi', '__mulhi')}(int({inner()}), int({inner()}))",
             lambda: f"{self.pick('__popc', '__clz', '__ffs', '__popcll', '__clzll', '~', '!')}({inner()})",
-            lambda: f"(({self.pick('int', 'short', 'unsigned char', 'i64')}*)ints)[({self.index()}) / {self.pick(1, 1, 2)}]",
+            lambda: (
+                f"(({self.pick('int', 'short', 'unsigned char', 'i64')}*)ints)[({self.index()}) / {self.pick(1, 1, 2)}]"
+            ),
             self.element,
         )
 

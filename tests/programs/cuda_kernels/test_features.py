@@ -9,9 +9,11 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def no_warning(capfd):
+def no_warning(capfd, scalar_kernels):
+    scalar_kernels.clear()
     yield
     assert "the CUDA kernel" not in capfd.readouterr().err
+    assert scalar_kernels.keys() <= {"divergent", "atomics", "handshake"}
 
 
 def randn(*shape):

@@ -6,8 +6,11 @@ import cupy
 import generated_kernels as generated
 import pytest
 import torch
+from conftest import COMPILER
 
 SEEDS = range(*map(int, os.environ.get("DEVSHIM_TEST_SEEDS", "0-6").split("-")))
+# Otherwise these kernels stop, as test_arithmetic.py shows.
+__test__ = COMPILER.has_vectors or COMPILER.is_clang
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +20,7 @@ def module():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("threads", [3], indirect=True)
 def test_a_random_kernel(module, seed, scalar_kernels):
     shape = generated.SHAPES[seed % len(generated.SHAPES)]
     ints = torch.randint(-(2**31), 2**31, (2 * generated.INPUTS,), device="cuda").int()
@@ -27,5 +31,6 @@ def test_a_random_kernel(module, seed, scalar_kernels):
         found, expected = torch.zeros(2, 3, torch.Size(shape).numel(), generated.OUTPUTS, device="cuda").long()
         for name, out in (("plain", found), ("twin", expected)):
             module.get_function(f"{name}_{seed}")((3,), shape, (ints.data_ptr(), floats.data_ptr(), out.data_ptr(), n))
-        assert not [reason for name, reason in scalar_kernels.items() if name == f"plain_{seed}"]
+        assert scalar_kernels.get(f"plain_{seed}") is None
+        assert COMPILER.is_clang or scalar_kernels[f"twin_{seed}"] == "a call of abort"
         assert torch.equal(found, expected), (found != expected).nonzero()[:5]

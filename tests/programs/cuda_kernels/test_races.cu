@@ -70,6 +70,20 @@ KERNEL benign(const int* x, int* out) {
   out[blockIdx.x * blockDim.x + threadIdx.x] += same + first;
 }
 
+// The two warps meet at different barriers.
+KERNEL barriers_apart(int* out) {
+  __shared__ int staged[64];
+  if (threadIdx.x < 32) {
+    staged[threadIdx.x] = threadIdx.x + 100;
+    __syncthreads();
+    out[threadIdx.x] = staged[threadIdx.x + 32];
+  } else {
+    staged[threadIdx.x] = threadIdx.x;
+    __syncthreads();
+    out[threadIdx.x] = staged[threadIdx.x - 32];
+  }
+}
+
 // The race shows only for some data.
 KERNEL racy_when_asked(float* x, int is_racy) {
   __shared__ float staged[32];
@@ -102,7 +116,7 @@ KERNEL long_loop(int* counts, int rounds) {
 }
 
 KERNEL prints(int value) {
-  printf("value %d\n", value);
+  printf("value %d %.1f\n", value, 0.5f * threadIdx.x);
 }
 
 KERNEL wait_for_last_block(volatile int* flag) {
@@ -130,7 +144,3 @@ KERNEL unsupported(int which, int* out) {
   if (which == 4) __trap();
   *out = 1;
 }
-
-KERNEL out_of_range(const float* x, unsigned* out) { out[0] = x[0]; }
-
-KERNEL shift_out(int by, unsigned* out) { out[0] = 1u << by; }

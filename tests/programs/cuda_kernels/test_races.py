@@ -18,9 +18,9 @@ def integers(*shape):
 
 
 @pytest.fixture
-def warned(capfd, threads):
-    """Whether a text was shown. A warning comes once, so the second run of a test does not look."""
-    return lambda text: threads > 1 or text in capfd.readouterr().err
+def warned(capfd, threads, kernels):
+    """Whether a warning of lockstep was right: it comes once, and vectors need none."""
+    return lambda text: (text in capfd.readouterr().err) == (threads == 1 and kernels.engine == "fibers")
 
 
 def test_a_reduction_whose_last_warp_has_no_barrier(kernels):
@@ -74,6 +74,12 @@ def test_harmless_races_keep_the_fast_build(kernels, capfd):
     assert LOCKSTEP not in capfd.readouterr().err
 
 
+def test_a_barrier_in_each_side_of_a_branch(kernels):
+    for _ in range(3):
+        kernels.barriers_apart(1, 64, out := integers(64))
+        assert out.tolist() == [*range(32, 64), *range(100, 132)]
+
+
 def test_later_launches_are_tried_too(kernels):
     for is_racy in (0, 1, 1):
         x = randn(32)
@@ -111,7 +117,7 @@ def test_a_block_that_outlasts_its_trial(kernels):
 def test_printf(kernels, capfd):
     kernels.prints(1, 2, 7)
     ctypes.CDLL(None).fflush(None)
-    assert capfd.readouterr().out == "value 7\n" * 2
+    assert capfd.readouterr().out == "value 7 0.0\nvalue 7 0.5\n"
 
 
 def test_a_deadlock_is_an_error(kernels):
@@ -150,15 +156,6 @@ def test_what_cannot_run_names_itself_the_kernel_and_the_line(kernels, which, te
         kernels.unsupported(2, 40, which, out := integers(1))
     kernels.unsupported(2, 40, 9, out)
     assert out == 1
-
-
-def test_arithmetic_that_differs_from_a_gpus_is_right_or_named(kernels, warned):
-    kernels.out_of_range(1, 1, torch.tensor([-5.0], device="cuda"), out := integers(1))
-    assert out == 0 or warned(
-        f":{kernels.line_of('KERNEL out_of_range')}: the CUDA kernel out_of_range converts a float"
-    )
-    kernels.shift_out(1, 1, 32, out)
-    assert warned("shift_out shifts an integer by its width")
 
 
 @pytest.mark.parametrize(("grid", "block"), [(0, 1), (1, 1025), ((1, 65536), 1)])

@@ -1,6 +1,8 @@
 // What a running kernel calls. Both builds have it, and define `InRuntime` first.
 #pragma once
 
+#include <cstdarg>
+
 #include "block.h"
 #include "exponential.h"
 #include "traps.h"
@@ -94,6 +96,19 @@ extern "C" void __ubsan_handle_shift_out_of_bounds(const devshim::SourceLocation
 }
 
 // The linker sends the calls of these here.
+extern "C" int __wrap_printf(const char* format, ...) {
+  const devshim::InRuntime scope;
+  va_list arguments;
+  va_start(arguments, format);
+  char* text;
+  const int size = vasprintf(&text, format, arguments);
+  va_end(arguments);
+  if (size < 0) return size;
+  std::string* const held = devshim::Block::running ? devshim::Block::running->launch().held_output : nullptr;
+  held ? void(held->append(text, size)) : void(fwrite(text, 1, size, stdout));
+  free(text);
+  return size;
+}
 extern "C" float __wrap_expf(float x) { return devshim::exp_e(x); }
 extern "C" float __wrap_exp2f(float x) { return devshim::exp_two(x); }
 extern "C" [[noreturn]] void __real___assert_fail(const char*, const char*, unsigned, const char*);

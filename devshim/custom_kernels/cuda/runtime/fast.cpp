@@ -95,24 +95,27 @@ void find_vectors(Launch& launch) {
   history.vectors = history.vectors.value_or(compiled);
 }
 
-// With vectors, the trial is undone, and serves to check them too.
-bool run_trial(Launch& launch) {
+// The trial is undone, and serves to check the vectors too.
+bool run_trial_for_vectors(Launch& launch) {
   bool is_whole;
   Journal expected;
+  std::string output;
+  launch.held_output = &output;
   with_variables([&] {
     is_whole = lockstep_build().trial(launch);
-    if (!launch.vectors.kernel || launch.has_failed) return;
+    if (launch.has_failed) return void(fwrite(output.data(), 1, output.size(), stdout));
     expected = launch.journal.snapshot();
     launch.journal.restore();
   });
-  if (!launch.vectors.kernel || launch.has_failed) return is_whole;
-  std::vector<Variable> of_both = variables();
-  of_both.insert(of_both.end(), lockstep_build().variables().begin(), lockstep_build().variables().end());
-  const uint64_t blocks = launch.next_block.exchange(0);
-  // GCC may have moved a load or a store that races, so such a kernel needs the comparison.
-  const bool has_races = launch.races.breaks[kRising] || launch.races.breaks[kFalling];
-  launch.lost_vectors = is_whole ? !vectors::agree(launch, blocks, expected, of_both) : has_races;
-  if (launch.lost_vectors) launch.vectors = {};
+  if (!launch.has_failed) {
+    std::vector<Variable> of_both = lockstep_build().variables();
+    of_both.insert(of_both.end(), variables().begin(), variables().end());
+    const uint64_t blocks = launch.next_block.exchange(0);
+    // GCC may have moved a load or a store that races, so such a kernel needs the comparison.
+    const bool has_races = launch.races.breaks[kRising] || launch.races.breaks[kFalling];
+    if (is_whole ? !vectors::agree(launch, blocks, expected, of_both) : has_races) launch.vectors = {};
+  }
+  launch.held_output = nullptr;
   return is_whole;
 }
 
@@ -123,7 +126,13 @@ void look_for_races(Launch& launch) {
   const uint64_t count = ++history.launches;
   launch.races = history.races, launch.vectors = *history.vectors;
   if (count & (count - 1) || history.has_long_blocks) return;
-  history.has_long_blocks = !run_trial(launch) && !launch.has_failed;
+  bool is_whole;
+  if (launch.vectors.kernel)
+    is_whole = run_trial_for_vectors(launch);
+  else
+    with_variables([&] { is_whole = lockstep_build().trial(launch); });
+  history.has_long_blocks = !is_whole && !launch.has_failed;
+  launch.lost_vectors = history.vectors->kernel && !launch.vectors.kernel;
   history.races = launch.races, history.vectors = launch.vectors;
   // Or the next launch would go ahead untried.
   if (launch.has_failed) --history.launches;

@@ -54,6 +54,8 @@ struct Launch {
   bool is_in_vectors = false, lost_vectors = false;
   // What the trial overwrote.
   Journal journal;
+  // What blocks print goes here, if they will run again.
+  std::string* held_output = nullptr;
   // The kernel in the lockstep build, for one thread.
   void (*run_in_lockstep)(const void* closure) = nullptr;
 

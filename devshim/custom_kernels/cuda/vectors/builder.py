@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
-from .ir import BITS, FALSE, IMPURE, TRUE, Block, Value, constant, signed
+from .ir import BITS, FALSE, IMPURE, TRUE, Block, Value, base_and_offset, constant, signed
 
 _COMMUTATIVE = {"add", "mul", "and", "or", "xor", "eq"}
 _ON_BITS: dict[str, Callable[..., int]] = {
@@ -72,46 +72,62 @@ class Builder:
         return self.emit("bit_cast", type, bits)
 
     def _simpler(self, op: str, type: str, args: Sequence[Value]) -> Value | None:
-        match op, *args:
-            case "copy", a:
+        if op == "copy":
+            return args[0]
+        if op in ("bit_cast", "low", "high", "pair"):
+            return self._moved_bits(op, type, args[0], args[-1])
+        if op == "select":
+            return self._choice(type, *args)
+        if op not in _ON_BITS | _ON_SIGNED or len(args) != 2 or args[0].type[0] == "f":
+            return None
+        return self._truth(op, *args) or self._offset_outermost(op, *args) or self._with_constant(op, *args)
+
+    def _moved_bits(self, op: str, type: str, a: Value, b: Value) -> Value | None:
+        match op, a.op:
+            case "bit_cast", _ if a.type == type:
                 return a
-            case "bit_cast", a if a.type == type:
-                return a
-            case "bit_cast", Value(op="bit_cast", args=[a]):
-                return self.emit(op, type, a)
-            case ("low", Value(op="pair" | "zext" | "sext", args=[a, *_])) | ("high", Value(op="pair", args=[_, a])):
-                return a
-            case "high", Value(op="zext"):
-                return FALSE
-            case "pair", Value(op="low", args=[a]), Value(op="high", args=[b]) if a is b:
-                return a
-            case "pair", a, b if b is FALSE:
+            case "bit_cast", "bit_cast":
+                return self.emit(op, type, *a.args)
+            case "low", "pair" | "zext" | "sext":
+                return a.args[0]
+            case "high", "pair" | "zext":
+                return (*a.args, FALSE)[1]
+            case "pair", "low" if b.op == "high" and a.args == b.args:
+                return a.args[0]
+            case "pair", _ if b is FALSE:
                 return self.emit("zext", type, a)
-            case "select", condition, a, b if a is b or condition.op == "constant":
-                return b if condition is FALSE else a
-            case "select", Value(op="xor", args=[condition, mask]), a, b if mask is TRUE:
-                return self.emit(op, type, condition, b, a)
-            # GCC turns a condition into 0 or 1, and tests that again.
-            case "eq", Value(op="and", args=[a, Value(op="constant", detail=1)]), b if b is FALSE and _is_condition(a):
-                return self.negated(a)
-            case "and" | "or" | "xor", Value(op="and", args=[a, one]), Value(op="and", args=[b, other]) if (
-                one is other is constant(1)
-            ):
-                return self.binary("and", self.binary(op, a, b), 1)
-            # With the constant outermost, neighbouring addresses share the rest.
-            case ("add", Value(op="add", args=[a, Value(op="constant") as offset]), b) | (
-                "add",
-                b,
-                Value(op="add", args=[a, Value(op="constant") as offset]),
-            ) if type == "u64" and b.op != "constant":
-                return self.binary("add", self.binary("add", a, b), offset)
-            case "mul" | "shl", Value(op="add", args=[a, offset]), b if type == "u64" and offset.op == b.op == "constant":
-                return self.binary("add", self.binary(op, a, b), self.binary(op, offset, b))
-            case _, a, Value(op="constant") as b if type[0] == "u" and a.type == type:
-                return self._with_constant(op, a, b)
+        return None
+
+    def _choice(self, type: str, condition: Value, a: Value, b: Value) -> Value | None:
+        if a is b or condition.op == "constant":
+            return b if condition is FALSE else a
+        if condition.op == "xor" and condition.args[1] is TRUE:
+            return self.emit("select", type, condition.args[0], b, a)
+        return None
+
+    def _truth(self, op: str, a: Value, b: Value) -> Value | None:
+        """GCC turns conditions into 0 or 1, combines those, and tests the result."""
+        a_is_bit, b_is_bit = (each.op == "and" and each.args[1] is constant(1) for each in (a, b))
+        if op == "eq" and a_is_bit and b is FALSE and _is_condition(a.args[0]):
+            return self.negated(a.args[0])
+        if op in ("and", "or", "xor") and a_is_bit and b_is_bit:
+            return self.binary("and", self.binary(op, a.args[0], b.args[0]), 1)
+        return None
+
+    def _offset_outermost(self, op: str, a: Value, b: Value) -> Value | None:
+        """Neighbouring addresses then share the rest."""
+        if op == "add" and base_and_offset(b)[1]:
+            a, b = b, a
+        base, offset = base_and_offset(a)
+        if a.type == "u64" and offset and op == "add" and b.op != "constant":
+            return self.binary("add", self.binary("add", base, b), offset)
+        if a.type == "u64" and offset and op in ("mul", "shl") and b.op == "constant":
+            return self.binary("add", self.binary(op, base, b), self.binary(op, a.args[1], b))
         return None
 
     def _with_constant(self, op: str, a: Value, b: Value) -> Value | None:
+        if b.op != "constant":
+            return None
         if signed(b) in {"and": (-1,), "mul": (1,)}.get(op, ()):
             return a
         if not b.detail and op in ("add", "sub", "or", "xor", "shl", "shr", "sar"):

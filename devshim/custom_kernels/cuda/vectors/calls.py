@@ -16,7 +16,7 @@ _LIBRARY = re.compile(
     r"|remainder|l{0,2}(round|rint)|nearbyint|floor|ceil|trunc|fmin|fmax|fdim|ldexp|scalbl?n|nextafter|copysign)f?"
 )
 # devshim::fail, devshim::unsupported, and devshim::atomically.
-_FOR_EACH_THREAD = re.compile(r"_ZN7devshim(4fail|11unsupported|10atomically).*|__assert_fail")
+_FOR_EACH_THREAD = re.compile(r"_ZN7devshim(4fail|11unsupported|10atomically).*|__assert_fail|printf")
 
 
 def emit(builder: Builder, name: str, registers: dict[str, Value], type: str) -> Value:
@@ -30,29 +30,33 @@ def emit(builder: Builder, name: str, registers: dict[str, Value], type: str) ->
         return builder.emit("library", type, *integers, *floats, detail=name)
     if _FOR_EACH_THREAD.fullmatch(name):
         return builder.emit("call", type, leaf("symbol", "u64", name), *integers, *floats)
-    match name, *integers:
-        case "_ZN7devshim7barrierEb", vote:
+    match name:
+        case "_ZN7devshim7barrierEb":
             builder.emit("barrier", "u32")
-            voted = builder.negated(builder.emit("eq", "u32", builder.extended(vote, 8, False), FALSE))
+            voted = builder.negated(builder.emit("eq", "u32", builder.extended(integers[0], 8, False), FALSE))
             return builder.emit("pair", "u64", *(builder.emit("count", "u32", each) for each in (voted, TRUE)))
-        case "_ZN7devshim7shuffleEjmj", _, value, lane:
+        case "_ZN7devshim7shuffleEjmj":
+            _, value, lane = integers
             builder.emit("sync_warp", "u32")
-            return builder.from_words([builder.emit("shuffle", "u32", each, lane) for each in builder.words(value)], type)
-        case "_ZN7devshim6ballotEjmm", mask, value, wanted:
+            return builder.from_words(
+                [builder.emit("shuffle", "u32", each, lane) for each in builder.words(value)], type
+            )
+        case "_ZN7devshim6ballotEjmm":
+            mask, value, wanted = integers
             lanes = builder.emit("match", "u32", value, wanted), builder.emit("ballot", "u32", TRUE)
             return builder.emit("pair", "u64", *(builder.binary("and", each, mask) for each in lanes))
-        case "_ZN7devshim12active_lanesEi", _:
+        case "_ZN7devshim12active_lanesEi":
             return builder.emit("ballot", "u32", TRUE)
-        case "memcpy" | "memmove" | "memset", target, source, size:
-            builder.emit("fill_bytes" if name == "memset" else "copy_bytes", "u32", target, source, size)
-            return target
-        case "sincos" | "sincosf", sine, cosine:
-            for address, op in ((sine, "sin"), (cosine, "cos")):
+        case "memcpy" | "memmove" | "memset":
+            builder.emit("fill_bytes" if name == "memset" else "copy_bytes", "u32", *integers)
+            return integers[0]
+        case "sincos" | "sincosf":
+            for address, op in zip(integers, ("sin", "cos"), strict=True):
                 result = builder.emit("library", floats[0].type, *floats, detail=name.replace("sincos", op))
-                builder.emit("store", "u32", address, result, detail=Access(4 if name == "sincosf" else 8))
+                builder.emit("store", "u32", address, result, detail=Access(BITS[result.type] // 8))
             return FALSE
-        case "__ubsan_handle_float_cast_overflow", description, bits:
-            return builder.emit("check", "u32", description, bits)
-        case "__ubsan_handle_shift_out_of_bounds", *_:
+        case "__ubsan_handle_float_cast_overflow":
+            return builder.emit("check", "u32", *integers)
+        case "__ubsan_handle_shift_out_of_bounds":
             return FALSE
     raise UnsupportedError(f"a call of {name}")

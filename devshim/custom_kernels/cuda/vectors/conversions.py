@@ -64,7 +64,9 @@ def _formula(graph: Graph, value: Value, depth: int = _DEPTH) -> object:
         value = value.args[0]
     if value.op == "parameter":
         block = graph.home[value]
-        if graph.back_edges(block) or not any(each.op == "check" for source, _ in graph.incoming[block] for each in source.values):
+        if graph.back_edges(block) or not any(
+            each.op == "check" for source, _ in graph.incoming[block] for each in source.values
+        ):
             return value
         return _formula(graph, graph.sources(block, block.parameters.index(value))[0], depth)
     return value.op, value.detail, *(_formula(graph, each, depth - 1) for each in value.args if depth)

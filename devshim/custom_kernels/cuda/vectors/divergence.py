@@ -136,12 +136,11 @@ class Divergence:
 
     @functools.cached_property
     def _with_work_left(self) -> set[Block]:
-        """A block with no successor that calls a function reports an error."""
         found: set[Block] = set()
         waiting = [
             block
             for block in self._graph.blocks
-            if any(value.op in EFFECTS and not _reports_error(value) for value in block.values)
+            if any(value.op in EFFECTS and not _only_reports(value) for value in block.values)
         ]
         while waiting:
             if (block := waiting.pop()) not in found:
@@ -157,7 +156,11 @@ class Divergence:
             seen, waiting = set(), [block.condition]
             while waiting:
                 value = waiting.pop()
-                if value in seen or value not in graph.home or graph.loops[block][0] not in graph.loops[graph.home[value]]:
+                if (
+                    value in seen
+                    or value not in graph.home
+                    or graph.loops[block][0] not in graph.loops[graph.home[value]]
+                ):
                     continue
                 if value.op == "call" or (value.op == "load" and value.detail.is_volatile):
                     raise UnsupportedError("a loop that depends on an atomic or a volatile load")
@@ -165,5 +168,6 @@ class Divergence:
                 waiting += sources.get(value, value.args)
 
 
-def _reports_error(value: Value) -> bool:
+def _only_reports(value: Value) -> bool:
+    """No other thread sees an error or printed text."""
     return value.op == "call" and "atomically" not in value.args[0].detail

@@ -17,9 +17,8 @@ from .listing import Listing
 from .plan import Plan
 
 _FLAGS = """
-    -std=c++17 -O1 -fschedule-insns2 -fcaller-saves -fexpensive-optimizations -freorder-blocks-algorithm=stc
-    -falign-loops=32 -fPIC -shared -fvisibility=hidden -fno-exceptions -fno-strict-aliasing -fno-math-errno
-    -fno-trapping-math -ffp-contract=off -w
+    -std=c++17 -O2 -fno-tree-vectorize -fno-tree-pre -fno-code-hoisting -fno-gcse -fPIC -shared -fvisibility=hidden
+    -fno-exceptions -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off -w
 """
 _LANES = 8
 

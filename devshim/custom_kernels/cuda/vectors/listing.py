@@ -14,8 +14,8 @@ from pathlib import Path
 _KERNEL = re.compile(rb"\n;; Function [^\n]* \((_ZN7devshim10run_threadI[^\s,]+), funcdef_no")
 # Names of variables, lines of the source, and the compiler's own pointers.
 _ANNOTATION = re.compile(
-    r'"[^"\n]*":\d+:\d+(?: discrim \d+)?| \[ [^\n]*? \](?=\))| \[\d+ [^\n]*? A\d+\]| +<\w+_(?:decl|cst) 0x[^\n]*?>(?=\))'
-    r"| \[(?:flags )?(?:0x)?[0-9a-f]+\]| \[(?:bb \d+|\d+ uses)\]|(?<=\n) +"
+    r'"[^"\n]*":\d+:\d+(?: discrim \d+)?| \[ [^\n]*? \](?=\))| \[\d+ [^\n]*? A\d+\]'
+    r"| +<\w+_(?:decl|cst) 0x[^\n]*?>(?=\))| \[(?:flags )?(?:0x)?[0-9a-f]+\]| \[(?:bb \d+|\d+ uses)\]|(?<=\n) +"
 )
 _SYMBOL = re.compile(r'\(symbol_ref\S* \("\*?([\w.$]+)"\)(?: \[flags (0x\w+)\])?')
 _THREAD_LOCAL, _EXTERNAL = 0x38, 0x40

@@ -52,7 +52,9 @@ def _copies(builder: Builder, value: Value) -> Value | None:
     if value.op == "fill_bytes":
         parts = [builder.binary("mul", builder.extended(source, 8, False), 0x01010101)] * len(pieces)
     else:
-        parts = [builder.emit("load", "u32", builder.binary("add", source, at), TRUE, detail=each) for at, each in pieces]
+        parts = [
+            builder.emit("load", "u32", builder.binary("add", source, at), TRUE, detail=each) for at, each in pieces
+        ]
     for (at, access), part in zip(pieces, parts, strict=True):
         builder.emit("store", "u32", builder.binary("add", target, at), part, detail=access)
     return TRUE

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from .divergence import Divergence, Kind
 from .graph import Graph
-from .ir import AMONG_BLOCK, AMONG_WARP, Block, Value
+from .ir import AMONG_BLOCK, AMONG_WARP, LEAVES, Block, Value
 from .lowering import is_float_addition
 
 _WRITES = {"store", "call", "call_once", "fence"}
@@ -100,7 +100,7 @@ class Plan:
         current.is_last = block in self.divergence.branches or bool(self.passed_to_arrays(block))
         return [*steps, current] if current.values or current.is_last else steps
 
-    def _values_in_arrays(self) -> list[Value]:
+    def _values_in_arrays(self) -> dict[Value, None]:
         """Those that outlive the pass which computes them."""
         found: dict[Value, None] = {}
         for block, steps in self.steps.items():
@@ -113,7 +113,7 @@ class Plan:
                     operands += filter(None, [block.condition])
                 own = set(values)
                 found.update(dict.fromkeys(each for each in operands if each not in own))
-        return [each for each in found if self.is_varying(each) and each.op not in ("frame", "thread_index")]
+        return dict.fromkeys(each for each in found if self.is_varying(each) and each.op not in LEAVES)
 
     def _mask_of(self, block: Block) -> Block:
         """A block shares the mask of its predecessors, unless threads part or meet on the way."""

@@ -175,7 +175,9 @@ class _Reader:
                 return self._parts(known, mode)
             case "mem":
                 type, address = type_of(mode), self._value(x[0], "DI")
-                return [self._builder.emit("load", type, at, TRUE, detail=each) for at, each in self._pieces(x, address)]
+                return [
+                    self._builder.emit("load", type, at, TRUE, detail=each) for at, each in self._pieces(x, address)
+                ]
             case "const_int" | "const_wide_int" | "const_double" | "const_vector":
                 data = _bytes_of(x, mode).ljust(4, b"\0")
                 return self._from_words([constant(word) for (word,) in struct.iter_unpack("<I", data)], mode)
@@ -192,11 +194,15 @@ class _Reader:
             case code if code in rtl_operators.COMPARISONS:
                 # In a float's mode the result is all ones, as SSE gives it.
                 truth = self._condition(x)
-                return self._from_words([truth] * 2 if mode[1] == "F" else [self._builder.binary("and", truth, 1)], mode)
+                return self._from_words(
+                    [truth] * 2 if mode[1] == "F" else [self._builder.binary("and", truth, 1)], mode
+                )
             case "and" | "ior" | "xor" | "not" if mode not in ("QI", "HI", "SI", "DI"):
                 left, *others = (self._words(self._parts(each, mode)) for each in x.parts())
                 pairs = zip(left, others[0] if others else [TRUE] * len(left), strict=True)
-                return self._from_words([self._builder.binary(_ON_WORDS.get(x.code, "xor"), *each) for each in pairs], mode)
+                return self._from_words(
+                    [self._builder.binary(_ON_WORDS.get(x.code, "xor"), *each) for each in pairs], mode
+                )
             case "mult" if mode == "TI" and x[0].code == x[1].code and x[0].code.endswith("_extend"):
                 a, b = self._values([x[0][0], x[1][0]], "DI")
                 upper = "smulhi" if x[0].code == "sign_extend" else "umulhi"
@@ -224,7 +230,9 @@ class _Reader:
             case "reg" if target[1] != "sp":
                 self._hard[target[1]] = parts
             case "mem":
-                for (address, access), part in zip(self._pieces(target, self._value(target[0], "DI")), parts, strict=True):
+                for (address, access), part in zip(
+                    self._pieces(target, self._value(target[0], "DI")), parts, strict=True
+                ):
                     self._builder.emit("store", "u32", address, part, detail=access)
             case "strict_low_part":
                 self._assign(target[0], parts)
@@ -285,7 +293,7 @@ def _bytes_of(x: Rtx, mode: str) -> bytes:
     if x.code == "const_vector":
         return b"".join(_bytes_of(each, mode[-2:]) for each in x[0].parts())
     if x.code != "const_double":
-        return (int(x[0], 0) % 256**size).to_bytes(size, "little")
+        return (int(x[0], 0) % (1 << 8 * size)).to_bytes(size, "little")
     text = x[1].strip("[]")
     if mode == "BF" or "SNaN" in text:
         raise UnsupportedError(f"the constant {text} in GCC's mode {mode}")

@@ -188,10 +188,10 @@ T exclusive_scan(const Group& group, T value, Op op = {}) {
 }
 template <class Group, class T, class Op>
 T reduce(const Group& group, T value, Op op) {
+  const T of_all = group.shfl(inclusive_scan(group, value, op), group.size() - 1);
   // Threads that have returned take no part, and a block's last tile may be short.
   const coalesced_group present(__ballot_sync(group.lanes(), true));
-  if (present.size() != group.size()) return devshim::reduce_lanes(present.lanes(), value, op);
-  return group.shfl(inclusive_scan(group, value, op), group.size() - 1);
+  return present.size() == group.size() ? of_all : devshim::reduce_lanes(present.lanes(), value, op);
 }
 
 }  // namespace cooperative_groups

@@ -89,7 +89,8 @@ OUT_OF_LINE auto each_lane(Function function, u32 bits, Vectors... operands) {
     return all.vector;
 }
 
+// It tells how many floats are in registers, as printf needs. Unlike C's `...`, it does not widen them.
 template <class Result, class... Arguments>
 INLINE Result call_at(u64 function, Arguments... arguments) {
-  return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
+  return reinterpret_cast<Result (*)(Arguments..., ...)>(function)(arguments...);
 }

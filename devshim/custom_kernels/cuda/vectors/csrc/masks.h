@@ -17,45 +17,47 @@ union Threads {
   unsigned char of_vector[8 * kWords];
 };
 
-#define EACH_WORD _Pragma("GCC unroll 16") for (u32 at = 0; at < kWords; ++at)
+// Inlining these for a large block would multiply the time to compile.
+#define MASK_FUNCTION static inline __attribute__((noinline))
 
-INLINE Threads operator~(Threads a) {
-  EACH_WORD a.words[at] = ~a.words[at];
-  return a;
-}
-INLINE Threads operator&(Threads a, const Threads& b) {
-  EACH_WORD a.words[at] &= b.words[at];
-  return a;
-}
-INLINE void operator|=(Threads& a, const Threads& b) { EACH_WORD a.words[at] |= b.words[at]; }
-INLINE bool any(const Threads& a) {
-  u64 all = 0;
-  EACH_WORD all |= a.words[at];
-  return all;
-}
-INLINE Threads first_threads(u32 count) {
-  Threads a;
-  EACH_WORD a.words[at] = count > 64 * at ? ~shl(~u64(0), count - 64 * at) : 0;
-  return a;
+INLINE void set_first(Threads& threads, u32 count) {
+  for (u32 at = 0; at < kWords; ++at) threads.words[at] = count > 64 * at ? ~shl(~u64(0), count - 64 * at) : 0;
 }
 
 struct Mask {
   Threads threads;
   // The vectors outside this range have no active thread.
   u32 first, end;
-
-  // Takes over the threads that wait, unless there are none.
-  __attribute__((always_inline)) bool take(Threads& waiting) {
-    if (!any(waiting)) return false;
-    threads = waiting, waiting = {};
-    u32 low = 0, high = kWords - 1;
-    while (low < kWords - 1 && !threads.words[low]) ++low;
-    while (high && !threads.words[high]) --high;
-    first = 8 * low + __builtin_ctzl(threads.words[low]) / 8;
-    end = 8 * high + 8 - __builtin_clzl(threads.words[high]) / 8;
-    return true;
-  }
 };
+
+// The threads that have come to a block.
+struct Waiting {
+  Threads threads;
+  bool any = false;
+};
+
+// Adds those whose bit in `taken` differs from `flip`'s. The result is whether there were any.
+MASK_FUNCTION bool send(Waiting& to, const Mask& from, const Threads& taken, u64 flip) {
+  const u64 kept = -u64(to.any);
+  u64 all = 0;
+  for (u32 at = 0; at < kWords; ++at) {
+    const u64 sent = from.threads.words[at] & (taken.words[at] ^ flip);
+    to.threads.words[at] = (to.threads.words[at] & kept) | sent;
+    all |= sent;
+  }
+  to.any |= all != 0;
+  return all;
+}
+INLINE bool send(Waiting& to, const Mask& from) { return send(to, from, from.threads, 0); }
+
+MASK_FUNCTION void start(Mask& mask, Waiting& waiting) {
+  mask.threads = waiting.threads, waiting.any = false;
+  u32 low = 0, high = kWords - 1;
+  while (low < kWords - 1 && !mask.threads.words[low]) ++low;
+  while (high && !mask.threads.words[high]) --high;
+  mask.first = 8 * low + __builtin_ctzl(mask.threads.words[low]) / 8;
+  mask.end = 8 * high + 8 - __builtin_clzl(mask.threads.words[high]) / 8;
+}
 
 // The first operand of each of these is an array that all of the mask's threads have written.
 
