@@ -192,6 +192,8 @@ class BlockScan : public Collective<T, X * Y * Z + 1> {
     __syncthreads();
     // Each slot gets the total of the threads before its own, and the last that of all.
     if (rank == 0) {
+      // Read from there, it is known to be one number and not a vector.
+      running = slots[0];
       for (int at = 1; at < kThreads; ++at) running = op(running, std::exchange(slots[at], running));
       slots[kThreads] = running;
     }
