@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from devshim.core.logging import log, warn_once
 from devshim.core.state import state
-from devshim.custom_kernels.libraries import BuildError
 from devshim.runtime.cuda import graphs
 from devshim.runtime.threads import openmp_entry, python_parallel
 
@@ -36,8 +35,8 @@ def vectorize(kernel: bytes, listing: bytes, symbols: int, x: int, y: int, z: in
         return engine.compiled(listing, symbols, (x, y, z))
     except UnsupportedError as error:
         explain_fibers(kernel, os.fsencode(str(error)))
-    except BuildError as error:
-        warn(kernel + os.fsencode(f"runs as scalar code, which is slower: {error}"))
+    except Exception as error:  # Fibers can still run it, whatever went wrong.
+        warn(kernel + os.fsencode(f"runs as scalar code, which is slower: {type(error).__name__}: {error}"))
     return None
 
 

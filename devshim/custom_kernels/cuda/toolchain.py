@@ -24,8 +24,9 @@ _FOR_PROCESSOR = {"x86_64": "-march=native", "aarch64": "-mcpu=native"}
 # so that the lockstep build gives the same bits.
 _COMMON = """
     -fPIC -fno-plt -fvisibility=hidden -fno-strict-aliasing -fwrapv -fno-math-errno -fno-trapping-math
-    -fno-builtin-printf -U_FORTIFY_SOURCE -w -ffp-contract=off -ffunction-sections -fdata-sections -DTORCH_API_INCLUDE_EXTENSION_H
-    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
+    -fno-builtin-printf -U_FORTIFY_SOURCE -w -ffp-contract=off -ffunction-sections -fdata-sections
+    -DTORCH_API_INCLUDE_EXTENSION_H -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP
+    -DCCCL_DISABLE_FP16_SUPPORT -DCCCL_DISABLE_BF16_SUPPORT
 """
 _GCC = "-fpermissive -Wno-narrowing -fmax-errors=5"
 # Where GCC's code would give another value than a GPU does, it calls runtime/device.h. AArch64 saturates by itself.
@@ -34,7 +35,7 @@ _GCC_CHECKS = {"x86_64": "-fsanitize=shift-exponent,float-cast-overflow", "aarch
 _FOR_VECTORS = """
     -DDEVSHIM_VECTORS -fno-tree-vectorize -fno-ivopts -fno-thread-jumps -fno-jump-tables -fno-tree-tail-merge
     -fno-ssa-phiopt -fno-store-merging -fno-tree-loop-distribute-patterns -fno-optimize-sibling-calls
-    -fno-stack-protector -mstringop-strategy=libcall -fpeel-loops
+    -fno-stack-protector -mstringop-strategy=libcall -fpeel-loops --param=max-jump-thread-duplication-stmts=0
 """
 _CLANG = "-Wno-everything -fdelayed-template-parsing -ferror-limit=5"
 # runtime/lockstep.cpp explains these.

@@ -40,3 +40,14 @@ KERNEL add_to_one(const float* x, float* single, double* wide) {
   const float value = x[blockIdx.x * blockDim.x + threadIdx.x];
   if (value > 0) atomicAdd(single, value), atomicAdd(wide, value);
 }
+
+struct Table {
+  int values[40];
+};
+
+KERNEL indexed_argument(Table table, int* out, int change) {
+  if (change) table.values[threadIdx.x] = -1;
+  out[threadIdx.x] = table.values[39 - threadIdx.x] + table.values[threadIdx.x];
+}
+
+KERNEL constant_argument(int* out, Table table) { out[threadIdx.x] = table.values[39 - threadIdx.x]; }

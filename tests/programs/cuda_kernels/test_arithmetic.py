@@ -3,6 +3,7 @@
 import contextlib
 import math
 
+import cupy
 import numpy as np
 import pytest
 import torch
@@ -82,3 +83,19 @@ def test_atomics_on_one_address(kernels):
     kernels.add_to_one(30, 100, x, single, wide)
     torch.testing.assert_close(wide[0], x.double().relu().sum())
     torch.testing.assert_close(single, wide.float(), rtol=1e-5, atol=0)
+
+
+def test_an_argument_is_each_threads_own(kernels):
+    table, out = np.arange(40, dtype=np.int32).view([("values", "40i4")])[0], zeros(40, dtype=torch.int32)
+    kernels.indexed_argument(1, 40, table, out, 1)
+    assert out.tolist() == [*range(38, -2, -1)]
+    kernels.constant_argument(1, 40, out, table)
+    assert out.tolist() == [*range(39, -1, -1)]
+
+
+def test_a_changed_constant_is_not_taken_from_the_cache():
+    x = torch.linspace(0, 1, 64 * BLOCKS, device="cuda")
+    for limit in (0.5, 0.75):
+        code = 'extern "C" __global__ void k(float* x) { x += blockIdx.x * 64 + threadIdx.x; if (*x > %sf) *x = 0; }'
+        cupy.RawKernel(code % limit, "k")((BLOCKS,), (64,), ((y := x.clone()).data_ptr(),))
+        assert torch.equal(y, x * (x <= limit))

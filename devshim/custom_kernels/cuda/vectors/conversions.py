@@ -68,5 +68,5 @@ def _formula(graph: Graph, value: Value, depth: int = _DEPTH) -> object:
             each.op == "check" for source, _ in graph.incoming[block] for each in source.values
         ):
             return value
-        return _formula(graph, graph.sources(block, block.parameters.index(value))[0], depth)
+        return _formula(graph, graph.inputs(value)[0], depth)
     return value.op, value.detail, *(_formula(graph, each, depth - 1) for each in value.args if depth)

@@ -47,8 +47,8 @@ class Divergence:
     def _update(self) -> bool:
         before = sum(self._kinds.values()), len(self.branches)
         for block in self._graph.schedule:
-            for index, parameter in enumerate(block.parameters):
-                kind = max(self._kinds_at(block, self._graph.sources(block, index)))
+            for parameter in block.parameters:
+                kind = max(self._kinds_at(block, self._graph.inputs(parameter)))
                 self._kinds[parameter] = Kind.VARYING if block in self.joins or kind == Kind.GUARDED else kind
             for value in block.values:
                 self._kinds[value] = self._kind_of(value, self._kinds_at(block, value.args))
@@ -151,7 +151,6 @@ class Divergence:
     def _refuse_waiting_loops(self) -> None:
         """Threads that are in step cannot wait for each other, and only fibers notice a deadlock."""
         graph = self._graph
-        sources = {each: graph.sources(block, at) for block in graph.blocks for at, each in enumerate(block.parameters)}
         for block in (each for each in graph.blocks if each.condition and graph.loops[each]):
             seen, waiting = set(), [block.condition]
             while waiting:
@@ -165,7 +164,7 @@ class Divergence:
                 if value.op == "call" or (value.op == "load" and value.detail.is_volatile):
                     raise UnsupportedError("a loop that depends on an atomic or a volatile load")
                 seen.add(value)
-                waiting += sources.get(value, value.args)
+                waiting += graph.inputs(value)
 
 
 def _only_reports(value: Value) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import functools
 from pathlib import Path
 
 from devshim.custom_kernels import disk_cache, libraries
@@ -15,6 +15,7 @@ from .graph import Graph
 from .ir import UnsupportedError
 from .listing import Listing
 from .plan import Plan
+from .simplify import simplify
 
 _FLAGS = """
     -std=c++17 -O2 -fno-tree-vectorize -fno-tree-pre -fno-code-hoisting -fno-gcse -fPIC -shared -fvisibility=hidden
@@ -22,32 +23,41 @@ _FLAGS = """
 """
 _LANES = 8
 
+Shape = tuple[int, int, int]
 
-def compiled(packed: bytes, table: int, shape: tuple[int, int, int]) -> int:
-    """The address of a `devshim::VectorKernel`. It serves every block of one dimension up to the next power of two."""
+
+def compiled(packed: bytes, table: int, shape: Shape) -> int:
+    """The address of a `devshim::VectorKernel`."""
+    # One serves all blocks of one dimension up to a power of two. A single thread's values are all uniform.
+    if shape[0] > 1 and shape[1:] == (1, 1):
+        return _compiled(packed, table, (max(32, 1 << (shape[0] - 1).bit_length()), 1, 1), has_any_width=True)
+    return _compiled(packed, table, shape, has_any_width=False)
+
+
+@functools.cache
+def _compiled(packed: bytes, table: int, shape: Shape, has_any_width: bool) -> int:
     command = toolchain.command()
     if problem := toolchain.why_unusable():
         raise UnsupportedError(problem)
     compiler = toolchain.compiler(tuple(command))
     if not compiler.has_vectors:
-        raise UnsupportedError(f"{command[0]} is not GCC for a processor with AVX2")
-    is_flat = shape[1:] == (1, 1)
-    capacity = (max(32, 2 ** math.ceil(math.log2(shape[0]))), 1, 1) if is_flat else shape
+        raise UnsupportedError(f"{command[0]} is not GCC 11 or later for a processor with AVX2")
 
     def build() -> bytes:
-        source = translate(Listing.unpack(packed, table), capacity, is_flat)
+        source = translate(Listing.unpack(packed, table), shape, has_any_width)
         folders = [f"-I{folder}" for folder in (Path(__file__).parent / "csrc", toolchain.HOME / "runtime")]
         flags = [*_FLAGS.split(), compiler.for_processor, *folders]
         return libraries.output_of([*command, *flags, "kernel.cpp", "-lm"], {"kernel.cpp": source.encode()})
 
-    library = libraries.load(disk_cache.remembered((packed, capacity, compiler.identity), build))
+    library = libraries.load(disk_cache.remembered((packed, shape, compiler.identity), build))
     return ctypes.addressof(ctypes.c_char.in_dll(library, "devshim_vector_kernel"))
 
 
-def translate(listing: Listing, shape: tuple[int, int, int], is_flat: bool) -> str:
+def translate(listing: Listing, shape: Shape, has_any_width: bool) -> str:
     entry = rtl_reader.read(listing.rtl)
-    lowering.lower(entry, listing, (0, 1, 1) if is_flat else shape)
+    lowering.lower(entry, listing, (0, 1, 1) if has_any_width else shape)
     local_bytes = frame.lay_out(Graph(entry), listing.local_bytes)
+    simplify(entry)
     graph = Graph(entry)
     plan = Plan(graph, Divergence(graph, has_whole_rows=shape[0] % _LANES == 0))
     return generator.generate(plan, shape, local_bytes, listing.symbols)

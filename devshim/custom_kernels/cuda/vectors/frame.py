@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from .graph import Graph
-from .ir import LOADS, STORES, UnsupportedError, Value, constant, leaf, signed
+from .ir import LOADS, STORES, UnsupportedError, Value, base_and_offset, constant, leaf, signed
 
 _LARGEST = 64 << 10
 
@@ -18,9 +18,8 @@ def lay_out(graph: Graph, local_bytes: int) -> int:
     """
     frame = leaf("frame", "u64")
     users: dict[Value, list[Value]] = defaultdict(list)
-    sources = {each: graph.sources(block, at) for block in graph.blocks for at, each in enumerate(block.parameters)}
     for value in graph.home:
-        for operand in sources.get(value, value.args):
+        for operand in graph.inputs(value):
             users[operand].append(value)
     pointers, waiting = {frame}, [frame]
     while waiting:
@@ -37,13 +36,32 @@ def lay_out(graph: Graph, local_bytes: int) -> int:
     if size > _LARGEST:
         raise UnsupportedError("over 64 KiB of local arrays")
     uses = {user for pointer in pointers for user in users[pointer]}
-    if all(_stays_in_sight(user, sources.get(user, user.args), pointers) for user in uses):
+    if not all(_stays_in_sight(user, graph.inputs(user), pointers) for user in uses):
+        return size
+    stores = {user for user in uses if user.op == "store"}
+    if len(distances := set(map(_distance_to_arguments, stores))) == 1 and (distance := distances.pop()) is not None:
+        # All that it holds is a copy of the kernel's arguments, which GCC made to index them.
+        end, size = Value("add", "u64", [leaf("closure", "u64"), constant(distance, "u64")]), 0
+        for block in graph.blocks:
+            block.values = [value for value in block.values if value not in stores]
+        graph.blocks[0].values.insert(0, end)
+    else:
+        end = constant(size, "u64")
         for user in uses:
             user.op += "_local" if user.op in LOADS | STORES else ""
-        for block in graph.blocks:
-            for holder in (*block.values, *block.edges):
-                holder.args = [constant(size, "u64") if each is frame else each for each in holder.args]  # type: ignore[attr-defined]
+    for block in graph.blocks:
+        for holder in block.users():
+            holder.args = [end if each is frame else each for each in holder.args]
     return size
+
+
+def _distance_to_arguments(store: Value) -> int | None:
+    """For a store that copies an argument, its offset in `closure` less its offset in `frame`."""
+    address, value = store.args
+    if value.op != "load" or value.detail != store.detail:
+        return None
+    (target, to), (source, offset) = base_and_offset(address), base_and_offset(value.args[0])
+    return offset - to if (target.op, source.op) == ("frame", "closure") else None
 
 
 def _stays_in_sight(user: Value, operands: list[Value], pointers: set[Value]) -> bool:

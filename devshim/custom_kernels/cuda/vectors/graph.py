@@ -27,8 +27,12 @@ class Graph:
     def home(self) -> dict[Value, Block]:
         return {value: block for block in self.blocks for value in (*block.parameters, *block.values)}
 
-    def sources(self, block: Block, index: int) -> list[Value]:
-        """What the edges pass to one parameter."""
+    def inputs(self, value: Value) -> list[Value]:
+        """Its operands, or for a parameter what the edges pass to it."""
+        if value.op != "parameter":
+            return value.args
+        block = self.home[value]
+        index = block.parameters.index(value)
         return [edge.args[index] for _, edge in self.incoming[block]]
 
     def back_edges(self, block: Block) -> list[tuple[Block, Edge]]:

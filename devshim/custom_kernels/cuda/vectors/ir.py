@@ -58,9 +58,12 @@ class Block:
     edges: list[Edge] = field(default_factory=list)
     condition: Value | None = None
 
+    def users(self) -> list[Value | Edge]:
+        return [*self.values, *self.edges]
+
     def operands(self) -> Iterator[Value]:
-        for user in (*self.values, *self.edges):
-            yield from user.args  # type: ignore[attr-defined]
+        for user in self.users():
+            yield from user.args
         if self.condition:
             yield self.condition
 

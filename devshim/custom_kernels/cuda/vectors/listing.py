@@ -33,7 +33,7 @@ class Listing:
 
     @classmethod
     def unpack(cls, packed: bytes, table: int) -> Listing:
-        rtl, local_bytes, symbols = json.loads(zlib.decompress(packed))
+        rtl, local_bytes, symbols, *_ = json.loads(zlib.decompress(packed))
         return cls(rtl, local_bytes, symbols, list((ctypes.c_size_t * len(symbols)).from_address(table)))
 
     def address_of(self, name: str) -> int:
@@ -50,8 +50,9 @@ def append_to_assembly(dump: Path, assembly: Path) -> None:
             flags.pop("__tls_get_addr", None)
             local_bytes = sum(int(a) + int(b) for a, b in re.findall(r"Partition \d+: size (\d+) align (\d+)", header))
             symbols = {name: bool(flag & _THREAD_LOCAL) for name, flag in flags.items()}
-            start = packed.tell()
-            size = packed.write(zlib.compress(json.dumps([_ANNOTATION.sub("", rtl), local_bytes, symbols]).encode()))
+            # The file's name tells builds apart. Their constants may differ where their RTL does not.
+            fields = [_ANNOTATION.sub("", rtl), local_bytes, symbols, assembly.name]
+            start, size = packed.tell(), packed.write(zlib.compress(json.dumps(fields).encode()))
             label = f".Ldevshim_listing{index}"
             out.write(f'.section .rodata\n{label}: .incbin "{blobs.name}", {start}, {size}\n')
             out.write(f'.section .data.rel.ro, "aw"\n.balign 8\n{label}_symbols:\n')

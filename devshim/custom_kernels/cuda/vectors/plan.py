@@ -64,8 +64,8 @@ class Plan:
             return kept.setdefault(value, Value("keep", value.type, [value]))
 
         for block in self.graph.blocks:
-            for user in (*block.values, *block.edges):
-                user.args = [for_use_in(block, each) for each in user.args]  # type: ignore[attr-defined]
+            for user in block.users():
+                user.args = [for_use_in(block, each) for each in user.args]
             block.condition = block.condition and for_use_in(block, block.condition)
         for value, keep in kept.items():
             self.graph.home[value].values.append(keep)

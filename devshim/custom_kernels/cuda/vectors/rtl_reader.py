@@ -207,6 +207,11 @@ class _Reader:
                 a, b = self._values([x[0][0], x[1][0]], "DI")
                 upper = "smulhi" if x[0].code == "sign_extend" else "umulhi"
                 return self._words([self._builder.binary(op, a, b) for op in ("mul", upper)])
+            case "zero_extend" if mode == "TI" and x[0].mode in ("SI", "DI"):
+                return self._from_words(self._words(self._parts(x[0], "")), mode)
+            case "ashift" | "lshiftrt" if mode == "TI" and x[1].code == "const_int" and int(x[1][0]) % 32 == 0:
+                words, count = self._parts(x[0], mode), int(x[1][0]) // 32
+                return self._from_words([FALSE] * count + words if x.code == "ashift" else words[count:], mode)
         if mode.startswith("V") or size_of(mode) > 8:
             raise UnsupportedError(f"GCC's {x.code} in mode {mode}")
         return [rtl_operators.emit(self._builder, x, self._value)]

@@ -57,9 +57,9 @@ def _remove_constant_parameters(graph: Graph) -> dict[Value, Value]:
     while count != len(replaced):
         count = len(replaced)
         for block in graph.blocks:
-            for index, parameter in enumerate(block.parameters):
+            for parameter in block.parameters:
                 sources = set()
-                for source in () if parameter in replaced else graph.sources(block, index):
+                for source in () if parameter in replaced else graph.inputs(parameter):
                     while source in replaced:
                         source = replaced[source]
                     sources.add(source)
@@ -78,14 +78,13 @@ def _keep_parameters(graph: Graph, is_kept: Callable[[Value], bool]) -> None:
 
 
 def _remove_unused(graph: Graph) -> None:
-    sources = {each: graph.sources(block, at) for block in graph.blocks for at, each in enumerate(block.parameters)}
     waiting = [value for value in graph.values() if value.op in EFFECTS]
     waiting += [block.condition for block in graph.blocks if block.condition]
     used: set[Value] = set()
     while waiting:
         if (value := waiting.pop()) not in used:
             used.add(value)
-            waiting += sources.get(value, value.args)
+            waiting += graph.inputs(value)
     for block in graph.blocks:
         block.values = [value for value in block.values if value in used]
     _keep_parameters(graph, used.__contains__)
