@@ -154,9 +154,16 @@ INLINE void dot_in_vectors(f32 *out, const f32 *a, const f32 *b, const f32 *star
 #define IF_IT_FITS(HEIGHT, WIDTH)                                              \
     if (2 * HEIGHT * WIDTH <= REGISTERS && m >= HEIGHT && n >= WIDTH * LANES) \
     return dot_in_blocks(out, a, b, start, m, n, k, in_pairs, HEIGHT, WIDTH)
+    /* Six rows by two vectors fill AVX2's registers, and hide the time that a sum takes. Two or four rows are left. */
+    if (LANES == 8 && m >= 8 && n >= 2 * LANES) {
+        int most = m - m % 6;
+        dot_in_blocks(out, a, b, start, most, n, k, in_pairs, 6, 2);
+        out += most * n, a += most * k, start += start ? most * n : 0, m -= most;
+    }
     IF_IT_FITS(4, 4);
     IF_IT_FITS(8, 2);
     IF_IT_FITS(4, 2);
+    IF_IT_FITS(2, 4);
     IF_IT_FITS(8, 1);
     IF_IT_FITS(1, 1);
 }
