@@ -51,3 +51,12 @@ KERNEL indexed_argument(Table table, int* out, int change) {
 }
 
 KERNEL constant_argument(int* out, Table table) { out[threadIdx.x] = table.values[39 - threadIdx.x]; }
+
+KERNEL largest(const float* x, int* bits) {
+  const float value = x[blockIdx.x * blockDim.x + threadIdx.x];
+  int old = *bits, assumed;
+  do {
+    assumed = old;
+    old = atomicCAS(bits, assumed, __float_as_int(fmaxf(value, __int_as_float(assumed))));
+  } while (old != assumed);
+}

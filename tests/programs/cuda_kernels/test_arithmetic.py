@@ -85,6 +85,11 @@ def test_atomics_on_one_address(kernels):
     torch.testing.assert_close(single, wide.float(), rtol=1e-5, atol=0)
 
 
+def test_a_compare_and_swap_that_tries_again(kernels):
+    kernels.largest(30, 100, x := torch.randn(30, 100, device="cuda"), out := zeros(1).float())
+    assert out == x.max()
+
+
 def test_an_argument_is_each_threads_own(kernels):
     table, out = np.arange(40, dtype=np.int32).view([("values", "40i4")])[0], zeros(40, dtype=torch.int32)
     kernels.indexed_argument(1, 40, table, out, 1)

@@ -2,7 +2,9 @@
 // Every build uses these, so all give the same bits.
 #pragma once
 
-#define DEVSHIM_MATH template <class Float> inline __attribute__((always_inline)) Float
+#define DEVSHIM_MATH     \
+  template <class Float> \
+  inline __attribute__((always_inline)) Float
 
 namespace devshim {
 
@@ -20,7 +22,8 @@ DEVSHIM_MATH exp_of_parts(Float r, Float shifted) {
   const Float square = r * r, tail = 1.f / 24 + r * (1.f / 120) + square * (1.f / 720 + r * (1.f / 5040));
   const Float near_one = 1 + (r + square * (.5f + r * (1.f / 6) + square * tail));
   const Integer twice_biased = __builtin_bit_cast(Integer, shifted) - (0x4b400000 - 254), half = twice_biased >> 1;
-  const Float first = __builtin_bit_cast(Float, half << 23), second = __builtin_bit_cast(Float, (twice_biased - half) << 23);
+  const Float first = __builtin_bit_cast(Float, half << 23),
+              second = __builtin_bit_cast(Float, (twice_biased - half) << 23);
   // Masked logits come here, and some processors are slow to underflow.
   return near_one * first * (shifted > kRounder - 151 ? second : Float{});
 }

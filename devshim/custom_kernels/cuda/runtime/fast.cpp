@@ -157,7 +157,9 @@ void run_grid(const Kernel& kernel, const Config& config, const void* closure) {
   traps::install();
   find_vectors(launch);
   look_for_races(launch);
-  if (launch.lost_vectors) python::call("explain_fibers", "yy", launch.describe(kernel.line, "").c_str(), "its vectors could not be shown to agree with lockstep");
+  if (launch.lost_vectors)
+    python::call("explain_fibers", "yy", launch.describe(kernel.line, "").c_str(),
+                 "its vectors could not be shown to agree with lockstep");
   if (!launch.has_failed) run_untried_blocks(launch);
   traps::report(launch);
   for (const std::string& warning : launch.warnings) python::warn(warning);

@@ -203,7 +203,7 @@ void run(Launch& launch) {
 void on_undefined(Line line, const char* what) {
   if (!watched) return;
   const InRuntime scope;
-  trial && Block::running->launch().vectors.kernel ? cut_trial_short() : fail_as_undefined(line, what);
+  trial&& Block::running->launch().vectors.kernel ? cut_trial_short() : fail_as_undefined(line, what);
 }
 
 bool add_kernel(const char* type_name, const char* unit, void (*run)(const void*)) {

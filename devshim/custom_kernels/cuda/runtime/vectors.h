@@ -17,7 +17,8 @@ struct Listing {
   size_t size;
   const unsigned long* symbols;
 };
-extern "C" __attribute__((weak, visibility("hidden"))) const Listing __start_devshim_listings[], __stop_devshim_listings[];
+extern "C" __attribute__((weak, visibility("hidden"))) const Listing __start_devshim_listings[],
+    __stop_devshim_listings[];
 
 namespace vectors {
 
@@ -25,8 +26,9 @@ inline Vectors compiled(const Launch& launch) {
   for (const Listing* each = __start_devshim_listings; each != __stop_devshim_listings; ++each) {
     if (each->run_thread != launch.kernel.run_thread) continue;
     const dim3 shape = launch.config.block;
-    const uint64_t address = python::call("vectorize", "yy#KIII", launch.describe(launch.kernel.line, "").c_str(), each->packed,
-                                          Py_ssize_t(each->size), (unsigned long long)each->symbols, shape.x, shape.y, shape.z);
+    const uint64_t address =
+        python::call("vectorize", "yy#KIII", launch.describe(launch.kernel.line, "").c_str(), each->packed,
+                     Py_ssize_t(each->size), (unsigned long long)each->symbols, shape.x, shape.y, shape.z);
     return {reinterpret_cast<const VectorKernel*>(address), each->symbols};
   }
   return {};
@@ -40,7 +42,8 @@ inline thread_local std::vector<CacheLine> scratch;
 // What a fiber runs. The block needs one only so that an error can leave it.
 inline void run_block(const void* closure) {
   const Vectors& vectors = Block::running->launch().vectors;
-  if (const size_t lines = vectors.kernel->scratch_bytes / sizeof(CacheLine) + 1; lines > scratch.size()) scratch.resize(lines);
+  if (const size_t lines = vectors.kernel->scratch_bytes / sizeof(CacheLine) + 1; lines > scratch.size())
+    scratch.resize(lines);
   queue.next = queue.end;
   vectors.kernel->run({closure,
                        vectors.symbols,
@@ -76,7 +79,9 @@ inline bool is_present(const Journal& snapshot, const std::vector<Variable>& var
   snapshot.for_each([&](const Journal::Span& span, const char* saved) {
     if (!memcmp(span.address, saved, span.size)) return;
     const double ours = as_float(span.address, span.size), theirs = as_float(saved, span.size);
-    const auto has_it = [&](const Variable& each) { return Range{uintptr_t(each.address), each.size}.has(span.address); };
+    const auto has_it = [&](const Variable& each) {
+      return Range{uintptr_t(each.address), each.size}.has(span.address);
+    };
     is_same &= (span.is_atomic && (span.size < 4 || std::abs(ours - theirs) < 1e-3 * largest)) ||
                std::any_of(variables.begin(), variables.end(), has_it);
   });

@@ -161,10 +161,17 @@ class Divergence:
                     or graph.loops[block][0] not in graph.loops[graph.home[value]]
                 ):
                     continue
-                if value.op == "call" or (value.op == "load" and value.detail.is_volatile):
+                if _may_poll(value):
                     raise UnsupportedError("a loop that depends on an atomic or a volatile load")
                 seen.add(value)
                 waiting += graph.inputs(value)
+
+
+def _may_poll(value: Value) -> bool:
+    """An atomicCAS that tries again with what it last found, as `atomicMax` for floats does, waits for nobody."""
+    if value.op == "call":
+        return not (len(value.args) == 4 and value.args[2].op == "parameter")
+    return value.op == "load" and value.detail.is_volatile
 
 
 def _only_reports(value: Value) -> bool:

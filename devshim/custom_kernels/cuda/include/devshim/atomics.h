@@ -51,10 +51,12 @@ DEVSHIM_ATOMIC_STEP T atomically(T* address, Values... values) {
 
 }  // namespace devshim
 
-#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula) \
-  template <class T> \
-  T name(T* address, devshim::Same<T> value) { \
-    const auto step = [](T* address, T value) { return devshim::how(address, [value](T old) -> T { return formula; }); }; \
+#define DEVSHIM_ATOMIC_IN_SCOPE(name, how, formula)                                                            \
+  template <class T>                                                                                           \
+  T name(T* address, devshim::Same<T> value) {                                                                 \
+    const auto step = [](T* address, T value) {                                                                \
+      return devshim::how(address, [value](T old) -> T { return formula; });                                   \
+    };                                                                                                         \
     return devshim::atomically<!__builtin_strcmp(#formula, "old + value"), T, decltype(step)>(address, value); \
   }
 #define DEVSHIM_ATOMIC(name, how, formula)                    \

@@ -89,7 +89,7 @@ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 DEVSHIM_ROUNDED_TO_NEAREST(f, float)
 DEVSHIM_ROUNDED_TO_NEAREST(d, double)
 
-#define DEVSHIM_TO_INTEGER(from, Float, to, Integer)                                                     \
+#define DEVSHIM_TO_INTEGER(from, Float, to, Integer)                                                            \
   inline Integer __##from##2##to##_rn(Float x) { return devshim::saturated<Integer, Float>(rint(double(x))); }  \
   inline Integer __##from##2##to##_rz(Float x) { return devshim::saturated<Integer, Float>(double(x)); }        \
   inline Integer __##from##2##to##_ru(Float x) { return devshim::saturated<Integer, Float>(ceil(double(x))); }  \

@@ -46,7 +46,10 @@ INLINE Affine<u64> sext(Affine<u32> a) { return widened(a, sext(a.base), ~__INT_
 template <class T>
 INLINE T index_of(int axis, T rank) {
   if (kSizeY * kSizeZ == 1) return axis ? T{} : rank;
-  return axis == 0 ? rank % kSizeX : axis == 2 ? rank / (kSizeX * kSizeY) : kSizeZ == 1 ? rank / kSizeX : rank / kSizeX % kSizeY;
+  return axis == 0     ? rank % kSizeX
+         : axis == 2   ? rank / (kSizeX * kSizeY)
+         : kSizeZ == 1 ? rank / kSizeX
+                       : rank / kSizeX % kSizeY;
 }
 INLINE U32 thread_index(int axis, u32 vector) { return index_of(axis, 8 * vector + kIota); }
 

@@ -6,9 +6,9 @@
 #include "lanes.h"
 
 // Vectors that have no overload of their own go lane by lane.
-#define BY_LANES(name)                                                      \
-  template <class... Vectors>                                               \
-  INLINE auto name(Vectors... all) {                                        \
+#define BY_LANES(name)                                                          \
+  template <class... Vectors>                                                   \
+  INLINE auto name(Vectors... all) {                                            \
     return each_lane([](auto... each) { return name(each...); }, kAll, all...); \
   }
 
@@ -23,15 +23,15 @@ INLINE U64 pair(U32 low, U32 high) { return {low, high}; }
 INLINE U64 zext(U32 x) { return {x, U32{}}; }
 INLINE U64 sext(U32 x) { return {x, U32(I32(x) >> 31)}; }
 
-#define COMPARISON(name, op)                                            \
-  template <class T>                                                    \
-  INLINE auto name(T a, T b) {                                          \
-    if constexpr (sizeof(T) <= 8)                                       \
-      return -u32(a op b);                                              \
-    else if constexpr (sizeof(T) == 32)                                 \
-      return U32(a op b);                                               \
-    else                                                                \
-      return split(a.first op b.first, a.second op b.second).low;       \
+#define COMPARISON(name, op)                                      \
+  template <class T>                                              \
+  INLINE auto name(T a, T b) {                                    \
+    if constexpr (sizeof(T) <= 8)                                 \
+      return -u32(a op b);                                        \
+    else if constexpr (sizeof(T) == 32)                           \
+      return U32(a op b);                                         \
+    else                                                          \
+      return split(a.first op b.first, a.second op b.second).low; \
   }
 COMPARISON(eq, ==)
 COMPARISON(lt, <)
@@ -58,16 +58,16 @@ INLINE F64 select(U32 condition, F64 a, F64 b) {
 }
 
 // A GPU shifts every bit out if the count is the width or more. So do AVX2's shifts.
-#define SHIFTS(T, Signed, bits)                                     \
+#define SHIFTS(T, Signed, bits)                                          \
   INLINE T shl(T x, u32 count) { return count < bits ? x << count : 0; } \
   INLINE T shr(T x, u32 count) { return count < bits ? x >> count : 0; } \
   INLINE T sar(T x, u32 count) { return Signed(x) >> (count < bits ? count : bits - 1); }
 SHIFTS(u32, int, 32)
 SHIFTS(u64, long, 64)
-#define VECTOR_SHIFT(name, instruction, by_constant)                                           \
+#define VECTOR_SHIFT(name, instruction, by_constant)                                                  \
   INLINE U32 name(U32 x, U32 count) { return U32(__builtin_ia32_##instruction(I32(x), I32(count))); } \
-  INLINE U32 name(U32 x, u32 count) {                                                          \
-    return __builtin_constant_p(count) && count < 32 ? U32(by_constant) : name(x, splat(count));    \
+  INLINE U32 name(U32 x, u32 count) {                                                                 \
+    return __builtin_constant_p(count) && count < 32 ? U32(by_constant) : name(x, splat(count));      \
   }
 VECTOR_SHIFT(shl, psllv8si, x << count)
 VECTOR_SHIFT(shr, psrlv8si, x >> count)
@@ -115,8 +115,8 @@ ON_BOTH(F64, -, first, second)
 ON_BOTH(F64, *, first, second)
 ON_BOTH(F64, /, first, second)
 
-#define ON_BITS(T, suffix, bits)                                  \
-  INLINE T popcount(T x) { return __builtin_popcount##suffix(x); } \
+#define ON_BITS(T, suffix, bits)                                    \
+  INLINE T popcount(T x) { return __builtin_popcount##suffix(x); }  \
   INLINE T clz(T x) { return x ? __builtin_clz##suffix(x) : bits; } \
   INLINE T ctz(T x) { return x ? __builtin_ctz##suffix(x) : bits; } \
   INLINE T bswap(T x) { return __builtin_bswap##bits(x); }
@@ -133,7 +133,8 @@ INLINE Half half_of(const U32& x, int which) {
 }
 template <class Half>
 INLINE U32 from_halves(Half first, Half second) {
-  return U32(__builtin_ia32_vinsertf128_si256(__builtin_ia32_si256_si(Vector<int, 4>(first)), Vector<int, 4>(second), 1));
+  return U32(
+      __builtin_ia32_vinsertf128_si256(__builtin_ia32_si256_si(Vector<int, 4>(first)), Vector<int, 4>(second), 1));
 }
 
 template <class To, class From>
@@ -181,7 +182,8 @@ INLINE Integer saturated(Float x, Integer lowest, Integer highest) {
 template <class To, class From>
 INLINE auto to_signed(From x) {
   if constexpr (sizeof(x) <= 8) {
-    return sizeof(To) == 4 ? To(saturated(x, ~__INT_MAX__, __INT_MAX__)) : To(saturated(x, ~__LONG_MAX__, __LONG_MAX__));
+    return sizeof(To) == 4 ? To(saturated(x, ~__INT_MAX__, __INT_MAX__))
+                           : To(saturated(x, ~__LONG_MAX__, __LONG_MAX__));
   } else if constexpr (sizeof(x) == 32 && sizeof(To) == 4) {
     // x86 gives the lowest integer for all that is out of range.
     return (U32(__builtin_ia32_cvttps2dq256(x)) ^ le(splat(0x1p31f), x)) & eq(x, x);
@@ -199,10 +201,10 @@ INLINE auto to_unsigned(From x) {
 }
 
 // A division by zero gives all ones, as NVIDIA's does.
-#define DIVISIONS(T, Signed)                                                                \
-  INLINE T udiv(T a, T b) { return b ? a / b : -1; }                                        \
-  INLINE T umod(T a, T b) { return b ? a % b : -1; }                                        \
-  INLINE T sdiv(T a, T b) { return !b ? -1 : b == T(-1) ? -a : Signed(a) / Signed(b); }     \
+#define DIVISIONS(T, Signed)                                                            \
+  INLINE T udiv(T a, T b) { return b ? a / b : -1; }                                    \
+  INLINE T umod(T a, T b) { return b ? a % b : -1; }                                    \
+  INLINE T sdiv(T a, T b) { return !b ? -1 : b == T(-1) ? -a : Signed(a) / Signed(b); } \
   INLINE T smod(T a, T b) { return !b ? -1 : b == T(-1) ? 0 : Signed(a) % Signed(b); }
 DIVISIONS(u32, int)
 DIVISIONS(u64, long)
@@ -210,13 +212,14 @@ DIVISIONS(u64, long)
 // Doubles hold 32-bit quotients exactly enough.
 INLINE U32 sdiv(U32 a, U32 b) {
   const F64 exact = from_signed<f64>(a) / from_signed<f64>(b);
-  return from_halves(__builtin_ia32_cvttpd2dq256(exact.first), __builtin_ia32_cvttpd2dq256(exact.second)) | eq(b, U32{});
+  return from_halves(__builtin_ia32_cvttpd2dq256(exact.first), __builtin_ia32_cvttpd2dq256(exact.second)) |
+         eq(b, U32{});
 }
 INLINE U32 smod(U32 a, U32 b) { return (a - sdiv(a, b) * b) | eq(b, U32{}); }
 
-#define DIVISION_OF_SMALL(name, T, is_small, result)                                   \
-  INLINE T name(T a, T b) {                                                            \
-    if (LIKELY(is_small)) return result;                                               \
+#define DIVISION_OF_SMALL(name, T, is_small, result)                          \
+  INLINE T name(T a, T b) {                                                   \
+    if (LIKELY(is_small)) return result;                                      \
     return each_lane([](auto... each) { return name(each...); }, kAll, a, b); \
   }
 INLINE bool are_small(U64 a, U64 b) { return bits_of(eq(a.high | b.high, U32{}) & ~(a.low | b.low)) == kAll; }
@@ -227,13 +230,13 @@ DIVISION_OF_SMALL(umod, U64, are_small(a, b), sext(smod(a.low, b.low)))
 DIVISION_OF_SMALL(sdiv, U64, are_small(a, b), sext(sdiv(a.low, b.low)))
 DIVISION_OF_SMALL(smod, U64, are_small(a, b), sext(smod(a.low, b.low)))
 
-#define ON_FLOATS(name, instruction, ...)                                                    \
-  INLINE f32 name(f32 x) { return __builtin_##name##f(x); }                                  \
-  INLINE f64 name(f64 x) { return __builtin_##name(x); }                                     \
-  INLINE F32 name(F32 x) { return __builtin_ia32_##instruction##ps256(x, ##__VA_ARGS__); }   \
-  INLINE F64 name(F64 x) {                                                                   \
-    return {__builtin_ia32_##instruction##pd256(x.first, ##__VA_ARGS__),                     \
-            __builtin_ia32_##instruction##pd256(x.second, ##__VA_ARGS__)};                   \
+#define ON_FLOATS(name, instruction, ...)                                                  \
+  INLINE f32 name(f32 x) { return __builtin_##name##f(x); }                                \
+  INLINE f64 name(f64 x) { return __builtin_##name(x); }                                   \
+  INLINE F32 name(F32 x) { return __builtin_ia32_##instruction##ps256(x, ##__VA_ARGS__); } \
+  INLINE F64 name(F64 x) {                                                                 \
+    return {__builtin_ia32_##instruction##pd256(x.first, ##__VA_ARGS__),                   \
+            __builtin_ia32_##instruction##pd256(x.second, ##__VA_ARGS__)};                 \
   }
 ON_FLOATS(sqrt, sqrt)
 ON_FLOATS(rint, round, 8)

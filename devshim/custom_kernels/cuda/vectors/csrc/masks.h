@@ -64,7 +64,8 @@ MASK_FUNCTION void start(Mask& mask, Waiting& waiting) {
 // CUDA leaves an absent lane's value undefined. Sums over a short warp count on the zero that GPUs give.
 INLINE U32 shuffle(const Array<u32>& values, U32 source, const Mask& mask, u32 vector) {
   const U32* const warp = values + (vector & ~3);
-  const U32 found = select(source << 27, __builtin_shuffle(warp[2], warp[3], source), __builtin_shuffle(warp[0], warp[1], source));
+  const U32 found =
+      select(source << 27, __builtin_shuffle(warp[2], warp[3], source), __builtin_shuffle(warp[0], warp[1], source));
   return found & -(shr(splat(mask.threads.of_warp[vector / 4]), source & 31) & 1);
 }
 

@@ -9,5 +9,6 @@
 #include "memory.h"
 #include "vector_kernel.h"
 
-#define DEVSHIM_EXPORT(run, Scratch) \
-  extern "C" __attribute__((visibility("default"))) const devshim::VectorKernel devshim_vector_kernel{run, sizeof(Scratch)};
+#define DEVSHIM_EXPORT(run, Scratch)                \
+  extern "C" __attribute__((visibility("default"))) \
+  const devshim::VectorKernel devshim_vector_kernel{run, sizeof(Scratch)};
