@@ -83,9 +83,7 @@ class Compiler:
         self.identity = command, sorted(macros.splitlines()), platform.libc_ver()
         self.is_clang = is_clang = "__clang__" in macros
         self.flags = [*_COMMON.split(), *(_CLANG if is_clang else _GCC).split()]
-        defined = dict(re.findall(r"#define (\w+) (.*)", macros))
-        is_recent_gcc = not is_clang and int(defined.get("__GNUC__", 0)) >= 11
-        self.has_vectors = is_recent_gcc and {"__AVX2__", "__F16C__", "__FMA__"} <= defined.keys()
+        self.has_vectors = not is_clang and all(f"__{name}__" in macros for name in ("AVX2", "F16C", "FMA"))
         self.device_flags = [] if is_clang else [_GCC_CHECKS[platform.machine()]]
         self.fast_flags = ["-O2", *_FOR_VECTORS.split() * self.has_vectors]
         self.lockstep_flags = [*_LOCKSTEP.split(), *(_CLANG_LOCKSTEP if is_clang else _GCC_LOCKSTEP).split()]

@@ -41,7 +41,7 @@ def _compiled(packed: bytes, table: int, shape: Shape, has_any_width: bool) -> i
         raise UnsupportedError(problem)
     compiler = toolchain.compiler(tuple(command))
     if not compiler.has_vectors:
-        raise UnsupportedError(f"{command[0]} is not GCC 11 or later for a processor with AVX2")
+        raise UnsupportedError(f"{command[0]} is not GCC for a processor with AVX2")
 
     def build() -> bytes:
         source = translate(Listing.unpack(packed, table), shape, has_any_width)
