@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 
-from devshim.runtime.threads import openmp_entry, python_parallel
+from devshim.runtime.threads import exported_by_torch, python_parallel
 
 
 def bind_openmp(library: ctypes.CDLL) -> None:
-    gnu, llvm = openmp_entry("GOMP_parallel"), openmp_entry("__kmpc_fork_call")
+    gnu, llvm = exported_by_torch("GOMP_parallel"), exported_by_torch("__kmpc_fork_call")
     library.devshim_use_threads(gnu or (None if llvm else python_parallel), llvm)

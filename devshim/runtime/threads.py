@@ -12,8 +12,8 @@ import torch
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def openmp_entry(name: str) -> object:
-    """A function of the OpenMP runtime that torch has loaded."""
+def exported_by_torch(name: str) -> object:
+    """A C function of torch's library, or of the OpenMP runtime that it has loaded."""
     folder = Path(torch.__file__).parent / "lib"
     # A search in torch's library goes on into those that it links to, except on Windows.
     for path in (folder / "libtorch_cpu.so", folder / "libtorch_cpu.dylib", folder / "libiomp5md.dll"):

@@ -1,6 +1,7 @@
 """A program's own CUDA C++ on the CPU. The features of the language are in tests/programs/cuda_kernels."""
 
 import os
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 from conftest import BACKEND, ROOT
 
 from devshim.custom_kernels.cuda import toolchain
+from devshim.custom_kernels.cuda.vectors import sleef
+from devshim.runtime.threads import exported_by_torch
 
 pytestmark = pytest.mark.skipif(
     BACKEND != "cpu" or toolchain.why_unusable() is not None, reason="CUDA C++ cannot be built here"
@@ -72,6 +75,10 @@ def test_with_clang(project, folder):
 @pytest.mark.slow
 def test_with_the_fibers_of_other_processors(project):
     project.suite(PROGRAMS / "cuda_kernels", env={"CXX": f"{toolchain.command()[0]} -DDEVSHIM_PORTABLE_FIBERS"})
+
+
+def test_torch_has_sleefs_functions_on_x86():
+    assert {bool(exported_by_torch(name)) for name in sleef.FUNCTIONS.values()} == {platform.machine() == "x86_64"}
 
 
 def test_pip_builds_a_package_that_later_programs_import(project):

@@ -206,7 +206,7 @@ class Build:
             between.unlink()
         elif is_cuda and self._compiler.has_vectors and not job.is_lockstep:
             dump, between = target.with_suffix(".rtl"), target.with_suffix(".s")
-            from_source(f"-fdump-rtl-expand={dump.name}", "-S", "-o", between.name)
+            from_source(f"-fdump-rtl-expand-details={dump.name}", "-S", "-o", between.name)
             listing.append_to_assembly(dump, between)
             dump.unlink(missing_ok=True)
             self._run(["-c", between.name, "-o", target.name], work)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from devshim.core.logging import log, warn_once
 from devshim.core.state import state
 from devshim.runtime.cuda import graphs
-from devshim.runtime.threads import openmp_entry, python_parallel
+from devshim.runtime.threads import exported_by_torch, python_parallel
 
 from .vectors import engine
 from .vectors.ir import UnsupportedError
@@ -22,7 +22,7 @@ thread_count = torch.get_num_threads
 
 
 def parallel_entry() -> int | None:
-    return ctypes.cast(cast(Any, openmp_entry("GOMP_parallel") or python_parallel), ctypes.c_void_p).value
+    return ctypes.cast(cast(Any, exported_by_torch("GOMP_parallel") or python_parallel), ctypes.c_void_p).value
 
 
 def warn(message: bytes) -> None:

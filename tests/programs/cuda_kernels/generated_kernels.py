@@ -186,7 +186,7 @@ class _Writer:
             lambda: f"({inner()} {self.pick(*'+-*/')} {inner()})",
             lambda: f"{self.pick('float', 'double')}({self.integer(depth - 1)})",
             lambda: f"{self.pick('-', 'fabs', 'floor', 'rint', 'sqrt', 'float')}({inner()})",
-            lambda: f"{self.pick('expf', 'exp2f', 'sinf', 'float(__float2half')}(f)".replace("half(f)", "half(f))"),
+            lambda: f"{self.pick('expf', 'exp2f', 'sinhf', 'float(__float2half')}(f)".replace("half(f)", "half(f))"),
             lambda: f"{self.pick('fmaxf', 'fminf')}({inner()}, {inner()})",
             lambda: f"floats[{self.index()}]",
         )

@@ -60,3 +60,16 @@ KERNEL largest(const float* x, int* bits) {
     old = atomicCAS(bits, assumed, __float_as_int(fmaxf(value, __int_as_float(assumed))));
   } while (old != assumed);
 }
+
+KERNEL library_functions(const float* x, double* out) {
+  const float value = x[threadIdx.x];
+  out += 6 * threadIdx.x;
+  out[0] = tanhf(value), out[1] = powf(fabsf(value), value), out[2] = erff(value), out[3] = erfcf(value);
+  out[4] = log(fabs(double(value))), out[5] = atan2(double(value), 0.5);
+}
+
+KERNEL constants(float* single, double* wide) {
+  single += 4 * threadIdx.x;
+  single[0] = 2.7f, single[1] = -INFINITY, single[2] = 1e-42f, single[int(single[3] * 1.5f) + 3] = -0.f;
+  wide[threadIdx.x] = 0.1;
+}

@@ -65,6 +65,21 @@ def test_exponentials_are_within_two_units_in_the_last_place(kernels):
     assert (out[1:].view(torch.int32) - expected[1:].view(torch.int32)).abs().max() <= 2
 
 
+def test_functions_of_the_c_library(kernels):
+    kernels.library_functions(1, 100, x := torch.randn(100, device="cuda"), out := zeros(100, 6).double())
+    x = x.double()
+    torch.testing.assert_close(
+        out[:, :4], torch.stack([x.tanh(), x.abs() ** x, x.erf(), x.erfc()], 1), rtol=1e-6, atol=0
+    )
+    torch.testing.assert_close(out[:, 4:], torch.stack([x.abs().log(), (2 * x).atan()], 1), rtol=1e-14, atol=0)
+
+
+def test_constants_that_are_only_stored(kernels):
+    kernels.constants(1, 10, single := zeros(10, 4).float(), wide := zeros(10).double())
+    expected = torch.tensor([2.7, -math.inf, 1e-42, -0.0], device="cuda").expand(10, 4)
+    assert torch.equal(single.view(torch.int32), expected.view(torch.int32)) and wide.tolist() == [0.1] * 10
+
+
 def test_an_index_that_wraps_around(kernels):
     x, out = torch.arange(1, 65, dtype=torch.int8, device="cuda"), zeros(64, dtype=torch.int8)
     kernels.wrapping_index(1, 64, x, np.uint32(2**32 - 16), out)

@@ -9,7 +9,7 @@ from pathlib import Path
 from devshim.custom_kernels import disk_cache, libraries
 from devshim.custom_kernels.cuda import toolchain
 
-from . import frame, generator, lowering, rtl_reader
+from . import frame, generator, lowering, rtl_reader, sleef
 from .divergence import Divergence
 from .graph import Graph
 from .ir import UnsupportedError
@@ -50,6 +50,7 @@ def _compiled(packed: bytes, table: int, shape: Shape, has_any_width: bool) -> i
         return libraries.output_of([*command, *flags, "kernel.cpp", "-lm"], {"kernel.cpp": source.encode()})
 
     library = libraries.load(disk_cache.remembered((packed, shape, compiler.identity), build))
+    sleef.lend_to(library)
     return ctypes.addressof(ctypes.c_char.in_dll(library, "devshim_vector_kernel"))
 
 

@@ -24,6 +24,7 @@ def generate(plan: Plan, shape: Sequence[int], local_bytes: int, symbols: dict[s
             f'extern "C" {call.type} library_{name}({", ".join(each.type for each in call.args)}) __asm__("{name}");'
             for name, call in functions.items()
         ),
+        *(f"DEVSHIM_PUBLIC void* vector_{name};" for name in functions),
         "struct Scratch {",
         "Locals locals;",
         *(f"Array<{each.type}> v{names.numbers[each]};" for each in plan.arrays),
@@ -45,7 +46,7 @@ def generate(plan: Plan, shape: Sequence[int], local_bytes: int, symbols: dict[s
         "set_first(waiting0.threads, call.blockDim[0] * kSizeY * kSizeZ), waiting0.any = true;",
         *body,
         "}",
-        "DEVSHIM_EXPORT(run, Scratch)",
+        "DEVSHIM_PUBLIC devshim::VectorKernel devshim_vector_kernel{run, sizeof(Scratch)};",
     ]
     return "\n".join(lines) + "\n"
 

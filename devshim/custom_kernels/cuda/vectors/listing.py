@@ -6,6 +6,7 @@ import ctypes
 import json
 import mmap
 import re
+import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,11 @@ _ANNOTATION = re.compile(
     r"| +<\w+_(?:decl|cst) 0x[^\n]*?>(?=\))| \[(?:flags )?(?:0x)?[0-9a-f]+\]| \[(?:bb \d+|\d+ uses)\]|(?<=\n) +"
 )
 _SYMBOL = re.compile(r'\(symbol_ref\S* \("\*?([\w.$]+)"\)(?: \[flags (0x\w+)\])?')
+# A statement that stores a float, and its RTL, whose last instruction but one loads that from a named constant.
+_STORED_FLOAT = re.compile(
+    r";; [^\n]* = +(-?(?:\d\.\d+(?:e[-+]\d+)?|Inf));\n(?:(?!;; )[^\n]*\n)*?"
+    r' +\(mem/u/c:([SD])F \(symbol_ref/u:DI \("\*(\.LC\d+)"[^\n]*\n +\(nil\)\)\n\n\(insn \d+ \d+ 0 \(set \(mem'
+)
 _THREAD_LOCAL, _EXTERNAL = 0x38, 0x40
 
 
@@ -54,6 +60,10 @@ def append_to_assembly(dump: Path, assembly: Path) -> None:
             fields = [_ANNOTATION.sub("", rtl), local_bytes, symbols, assembly.name]
             start, size = packed.tell(), packed.write(zlib.compress(json.dumps(fields).encode()))
             label = f".Ldevshim_listing{index}"
+            for number, mode, name in set(_STORED_FLOAT.findall(header)):
+                # GCC later puts such a constant into the instruction, and drops the name.
+                data = ", ".join(map(str, struct.pack("<f" if mode == "S" else "<d", float(number))))
+                out.write(f".section .rodata\n.ifndef {name}\n{name}: .byte {data}\n.endif\n")
             out.write(f'.section .rodata\n{label}: .incbin "{blobs.name}", {start}, {size}\n')
             out.write(f'.section .data.rel.ro, "aw"\n.balign 8\n{label}_symbols:\n')
             for name, flag in flags.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from . import sleef
 from .divergence import Kind
 from .ir import AMONG_WARP, LEAVES, LOADS, STORES, TRUE, Block, Value, base_and_offset
 from .names import Names, applied
@@ -111,7 +112,11 @@ class _Body:
         operands = [self._vector(each) for each in value.args]
         if value.op in ("library", "call"):
             function = f"library_{value.detail}" if value.op == "library" else f"call_at<{value.type}>"
-            return f"each_lane([](auto... each) {{ return {function}(each...); }}, active, {', '.join(operands)})"
+            lanes = f"[](auto... each) {{ return {function}(each...); }}, active, {', '.join(operands)}"
+            if value.detail not in sleef.FUNCTIONS:
+                return f"each_lane({lanes})"
+            # While the results are compared with the lockstep build's, they must be libm's too.
+            return f"by_library(call.watch ? nullptr : vector_{value.detail}, {lanes})"
         return operands[0] if value.op in ("keep", "stage") else applied(value, operands)
 
     def _access(self, value: Value) -> str:

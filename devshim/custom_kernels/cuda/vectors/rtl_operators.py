@@ -75,6 +75,11 @@ def emit(builder: Builder, x: Rtx, evaluate: Evaluate) -> Value:
         whole, width, start = evaluate(x[0], x.mode), evaluate(x[1], "SI"), _count(builder, x[2], evaluate)
         if width.op == "constant" and whole.type == type:
             return builder.extended(builder.binary("shr", whole, start), width.detail, code == "sign_extract")
+    if code == "UNSPEC_FIX_NOTRUNC":
+        value = evaluate(operands[0], x.mode)
+        return builder.emit("to_signed", type, builder.emit("rint", value.type, value))
+    if code == "UNSPEC_MOVMSK":
+        return builder.binary("shr", builder.words(evaluate(operands[0], x.mode))[-1], 31)
     if code == "UNSPEC_ROUND":
         return builder.emit(_ROUNDINGS[int(operands[1][0]) & 7], type, evaluate(operands[0], x.mode))
     if "shift" in code or "rotate" in code:

@@ -68,6 +68,8 @@ class _Reader:
         if instruction.code == "call_insn":
             return self._call(steps, lists[-1])
         noted = next((each[0] for each in _links(lists[0]) if each.mode == "REG_EQUAL"), None)
+        # The text of a NaN does not give its bits.
+        is_simpler = noted and noted.code in _SIMPLER_AS_NOTED and len(steps) == 1 and "NaN" not in repr(noted)
         assignments = []
         for step in steps:
             if step.code == "set" and step[0].mode.startswith("CC"):
@@ -76,7 +78,7 @@ class _Reader:
                 if step[1][1] == "UNSPEC_MFENCE":
                     self._builder.emit("fence", "u32")
             elif step.code == "set":
-                source = noted if noted and noted.code in _SIMPLER_AS_NOTED and len(steps) == 1 else step[1]
+                source = noted if noted and is_simpler else step[1]
                 if source.code == "const_double" and (name := _pool_name(step[1])):
                     self._pool[name] = source
                 assignments.append((step[0], self._value_or_unknown(source, step[0])))
@@ -207,6 +209,9 @@ class _Reader:
                 a, b = self._values([x[0][0], x[1][0]], "DI")
                 upper = "smulhi" if x[0].code == "sign_extend" else "umulhi"
                 return self._words([self._builder.binary(op, a, b) for op in ("mul", upper)])
+            case "vec_select" if mode in ("SF", "DF", "SI", "DI"):
+                skipped = int(x[1][0][0][0]) * size_of(mode) // 4
+                return self._from_words(self._words(self._parts(x[0], ""))[skipped:], mode)
             case "zero_extend" if mode == "TI" and x[0].mode in ("SI", "DI"):
                 return self._from_words(self._words(self._parts(x[0], "")), mode)
             case "ashift" | "lshiftrt" if mode == "TI" and x[1].code == "const_int" and int(x[1][0]) % 32 == 0:
@@ -300,6 +305,6 @@ def _bytes_of(x: Rtx, mode: str) -> bytes:
     if x.code != "const_double":
         return (int(x[0], 0) % (1 << 8 * size)).to_bytes(size, "little")
     text = x[1].strip("[]")
-    if mode == "BF" or "SNaN" in text:
+    if mode == "BF" or "NaN" in text:
         raise UnsupportedError(f"the constant {text} in GCC's mode {mode}")
-    return struct.pack({2: "<e", 4: "<f", 8: "<d"}[size], float.fromhex(text.replace("QNaN", "nan")))
+    return struct.pack({2: "<e", 4: "<f", 8: "<d"}[size], float.fromhex(text))

@@ -57,4 +57,4 @@ class CompiledEngine:
 
 @functools.cache
 def _torchs_threads() -> Any:
-    return threads.openmp_entry("GOMP_parallel") or threads.python_parallel
+    return threads.exported_by_torch("GOMP_parallel") or threads.python_parallel

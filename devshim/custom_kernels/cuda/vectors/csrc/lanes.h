@@ -89,6 +89,19 @@ OUT_OF_LINE auto each_lane(Function function, u32 bits, Vectors... operands) {
     return all.vector;
 }
 
+// `for_vectors` takes and returns whole registers, or is null.
+template <class Function, class Floats, class... Others>
+INLINE Floats by_library(void* for_vectors, Function for_one, u32 bits, Floats x, Others... others) {
+  if (!LIKELY(for_vectors != nullptr)) return each_lane(for_one, bits, x, others...);
+  const auto apply = [&](auto first, auto... rest) {
+    return reinterpret_cast<decltype(first) (*)(decltype(first), decltype(rest)...)>(for_vectors)(first, rest...);
+  };
+  if constexpr (sizeof(x) == 32)
+    return apply(x, others...);
+  else
+    return {apply(x.first, others.first...), apply(x.second, others.second...)};
+}
+
 // It tells how many floats are in registers, as printf needs. Unlike C's `...`, it does not widen them.
 template <class Result, class... Arguments>
 INLINE Result call_at(u64 function, Arguments... arguments) {

@@ -9,6 +9,4 @@
 #include "memory.h"
 #include "vector_kernel.h"
 
-#define DEVSHIM_EXPORT(run, Scratch)                \
-  extern "C" __attribute__((visibility("default"))) \
-  const devshim::VectorKernel devshim_vector_kernel{run, sizeof(Scratch)};
+#define DEVSHIM_PUBLIC __attribute__((visibility("default")))
