@@ -26,6 +26,7 @@ from . import (
     switches,
     torchscript,
     transfer,
+    transformer,
 )
 from .dispatch import DirectMlFallback
 from .host_copies import host_copies
@@ -68,7 +69,7 @@ class DirectMlInterface(DeviceInterface):
         fallback.cover_new_operators()
         fallback.follow_libraries()
         # These reach tensors on the CPU too, so they wait until the process has one on the device.
-        for prepare in (fallback.raise_guards, functools.partial(switches.unfuse_transformer_layers, patcher)):
+        for prepare in (fallback.raise_guards, functools.partial(transformer.install, patcher)):
             if self._may_have_tensors:
                 prepare()
             else:

@@ -27,13 +27,6 @@ def install(patcher: Patcher) -> None:
         finder.after_import("torch._dynamo", lambda dynamo: _inline_by_windows_paths(patcher, dynamo), patcher)
 
 
-def unfuse_transformer_layers(patcher: Patcher) -> None:
-    """In inference they would run whole on the CPU, or ask for nested tensors."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    patcher.on_undo(lambda: torch.backends.mha.set_fastpath_enabled(before))
-
-
 def _infer_with_no_grad(patcher: Patcher) -> None:
     """DirectML cannot make a view of an inference tensor."""
 
