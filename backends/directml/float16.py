@@ -44,6 +44,40 @@ def arithmetic_is_exact() -> bool:
     return True
 
 
+@functools.cache
+def products_are_exact() -> bool:
+    """The same for its matrix products and convolutions, whose terms and sums must also be float32."""
+    # Whole numbers, which float32 sums exactly in any order. The sums of some rows overflow, and some terms do.
+    numbers = torch.arange(16 * 256, device=device.CPU).view(16, 256)
+    left, right = (numbers * 37 % (numbers[:, :1] // 128 + 7)).half(), (numbers * 101 % 61).half()
+    left[-1, :2], right[-1, :2] = 300, right.new_tensor([300, -300])
+    exact = (left.double() @ right.double().T).half()
+    with device.inside_kernel:
+        x, weight = (raw.copy(host, raw.empty(host.shape, torch.float16)) for host in (left, right))
+        found = (product(x, weight).view(-1, 16) for product in (_by_matrix, _by_row, _by_batch, _by_convolution))
+        return all(
+            torch.equal(raw.copy(rows, torch.empty_like(exact[: len(rows)])), exact[: len(rows)]) for rows in found
+        )
+
+
+def _by_matrix(x: Tensor, weight: Tensor) -> Tensor:
+    return raw.mm(x, weight.T, out=raw.empty((len(x), len(weight)), x.dtype))
+
+
+def _by_row(x: Tensor, weight: Tensor) -> Tensor:
+    return _by_matrix(x[:1], weight)
+
+
+def _by_batch(x: Tensor, weight: Tensor) -> Tensor:
+    return raw.kernel(device.aten.bmm.out)(x[None], weight.T[None], out=raw.empty((1, len(x), len(weight)), x.dtype))
+
+
+def _by_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    images, filters = (tensor.view(len(tensor), -1, 2, 2) for tensor in (x, weight))
+    convolve = raw.kernel(device.aten.convolution_overrideable.default)
+    return convolve(images, filters, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+
+
 def ready_to_cast(wide: Tensor) -> Tensor:
     """A contiguous float32 tensor, as one that DirectML's cast takes to the nearest float16."""
     if casts_are_exact():
@@ -53,16 +87,4 @@ def ready_to_cast(wide: Tensor) -> Tensor:
         raw.clamp(raw.abs(wide, out=rounded), _LEAST, _BEYOND_RANGE, out=large)
         raw.add(wide, raw.mul(large, -_SPLITTER, out=large), out=rounded)
         raw.add(rounded, raw.neg(large, out=large), out=rounded)
-        return _overflow_(rounded)
-
-
-def product_ready_to_cast(product: Tensor) -> Tensor:
-    """The same in place, for sums whose last digits mean nothing. It comes within 0.75 of a step, with no bias."""
-    if casts_are_exact():
-        return product
-    with device.inside_kernel:
-        return _overflow_(product, 1 + 0.75 * 2**-11)
-
-
-def _overflow_(wide: Tensor, factor: float = 1) -> Tensor:
-    return raw.mul(raw.mul(wide, _HEADROOM * factor, out=wide), 1 / _HEADROOM, out=wide)
+        return raw.mul(raw.mul(rounded, _HEADROOM, out=rounded), 1 / _HEADROOM, out=rounded)

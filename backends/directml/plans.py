@@ -14,7 +14,7 @@ from devshim.runtime.fallback.repairs import Repair, deliver, repaired
 from devshim.runtime.signatures import Signature
 
 from . import constant_folding, known_values
-from .device import KEY, inside_kernel, is_cpu, is_in_backward
+from .device import KEY, inside_kernel, is_cpu
 from .repairs.common import LARGEST_EXACT_INTEGER, WRITES_TO_OPERAND
 from .storages import share_memory
 
@@ -39,7 +39,7 @@ def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -
     writes_first = bool(signature.results) and not signature.outs
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        key = (is_in_backward(), *kwargs, *_describe((*args, *kwargs.values()), scales))
+        key = (*kwargs, *_describe((*args, *kwargs.values()), scales))
         plan = plans.get(key)
         if plan is None:
             if len(plans) >= _MAX_PLANS:
@@ -61,7 +61,7 @@ def planned_kernel(signature: Signature, family: str, table: Sequence[Repair]) -
 
 
 def _describe(values: Iterable[Any], scales: bool) -> list[Any]:
-    """All that a row may ask of the arguments, unless it is volatile. It may also ask `is_in_backward`."""
+    """All that a row may ask of the arguments, unless it is volatile."""
     described: list[Any] = []
     for value in values:
         kind = type(value)

@@ -1,7 +1,6 @@
 """Products with ChatGLM's int4 weights, and with int8 ones, in few operators.
 
-The weight is never put together. The high and the low nibbles of its bytes are each cast and multiplied with every
-other input, and the scales are applied to the result.
+Each byte is spread over two, whose high nibbles are its weights. The scales are applied to the result.
 """
 
 from __future__ import annotations
@@ -14,11 +13,11 @@ from torch import Tensor
 from devshim.quantization import tiled
 from devshim.quantization.weight import Layout, PackedWeight
 
-from . import device, float16, raw, transfer
+from . import device, raw, transfer
 from .tensor_subclasses import dml_tensor, dml_view
 
-# Bytes of the weight at once. Their floats take 128 MiB, and one tile holds any layer of ChatGLM-6B.
-_TILE = 2**25
+# Weights at once. Their floats take 256 MiB, and one tile holds any layer of ChatGLM-6B.
+_TILE = 2**26
 
 
 def takes(weight: PackedWeight) -> bool:
@@ -28,16 +27,16 @@ def takes(weight: PackedWeight) -> bool:
 def multiply(x: Tensor, weight: PackedWeight, transposed: bool) -> Tensor:
     """`x @ weight.T` for a matrix `x`, or `x @ weight` if transposed."""
     wide, scales = _as_floats(x), _as_floats(weight.scales)
-    tiles = list(tiled.tiles(weight, _TILE * 8 // weight.bits))
+    tiles = list(tiled.tiles(weight, _TILE))
     if transposed:
         wide = wide * scales
-        parts = (_backward(wide[:, start:stop], weight.packed[start:stop], weight.bits) for start, stop in tiles)
+        parts = (_product(wide[:, start:stop], _integers(weight, start, stop), weight.bits) for start, stop in tiles)
         total = functools.reduce(Tensor.add_, parts)
     else:
-        products = [_forward(wide, weight.packed[start:stop], weight.bits) for start, stop in tiles]
+        products = [_product(wide, _integers(weight, start, stop).t(), weight.bits) for start, stop in tiles]
         total = products[0] if len(products) == 1 else torch.cat(products, 1)
         raw.mul(total, scales, out=total)
-    return total if x.dtype is torch.float32 else raw.cast(float16.product_ready_to_cast(total), x.dtype)
+    return total if x.dtype is torch.float32 else total.to(x.dtype)
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
@@ -45,40 +44,31 @@ def _as_floats(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype is torch.float32 else raw.cast(tensor, torch.float32)
 
 
-def _nibbles(packed: Tensor, high: bool) -> Tensor:
-    """16 times the signed value of each."""
-    step, operand = (raw.bitwise_and, -16) if high else (raw.mul, 16)
-    moved = step(packed, raw.constant(operand, torch.int8), out=raw.empty(packed.shape, torch.int8))
-    return raw.cast(moved, torch.float32)
+def _nibbles(packed: Tensor) -> Tensor:
+    """16 times the signed value of each, high before low."""
+    rows, width = packed.shape
+    twice = dml_view(packed, (rows, width, 2), (width, 1, 0))
+    spread = raw.mul(twice, raw.constant(16, torch.int8), out=raw.empty(twice.shape, torch.int8))
+    raw.bitwise_and(packed, raw.constant(-16, torch.int8), out=dml_view(spread, packed.shape, (2 * width, 2)))
+    return dml_view(spread, (rows, 2 * width), (2 * width, 1))
 
 
-def _forward(x: Tensor, packed: Tensor, bits: int) -> Tensor:
-    packed = dml_tensor(packed.contiguous())
-    (tokens, inputs), (outputs, width) = x.shape, packed.shape
-    out = raw.empty((tokens, outputs))
-    if bits == 8:
-        return raw.mm(x, _as_floats(packed).t(), out=out)
-    even, odd = (dml_tensor(x.as_strided((tokens, width), (inputs, 2), offset)) for offset in (0, 1))
-    part = raw.mm(even, dml_view(_nibbles(packed, True), (width, outputs), (1, width)), out=raw.empty(out.shape))
-    low = dml_view(_nibbles(packed, False), (width, outputs), (1, width))
-    return raw.addmm(part, odd, low, beta=1 / 16, alpha=1 / 16, out=out)
+def _integers(weight: PackedWeight, start: int, stop: int) -> Tensor:
+    packed = dml_tensor(weight.packed[start:stop].contiguous())
+    return raw.cast(packed if weight.bits == 8 else _nibbles(packed), torch.float32)
 
 
-def _backward(x: Tensor, packed: Tensor, bits: int) -> Tensor:
-    x, packed = dml_tensor(x.contiguous()), dml_tensor(packed.contiguous())
-    shape = len(x), packed.size(1)
-    if bits == 8:
-        return raw.mm(x, _as_floats(packed), out=raw.empty(shape))
-    halves = [raw.mm(x, _nibbles(packed, high), out=raw.empty(shape)) for high in (True, False)]
-    return torch.stack(halves, 2).flatten(1).mul_(1 / 16)
+def _product(x: Tensor, integers: Tensor, bits: int) -> Tensor:
+    x, out = dml_tensor(x.contiguous()), raw.empty((len(x), integers.size(1)))
+    return raw.mm(x, integers, out=out) if bits == 8 else raw.addmm(raw.constant(0), x, integers, alpha=1 / 16, out=out)
 
 
 @functools.cache
 def _int8_products_wrap() -> bool:
     """That moves the low nibble up. DirectML does not promise it, and has no int8 arithmetic on some cards."""
-    every_byte = torch.arange(-128, 128, dtype=torch.int8, device=device.CPU)
+    every_byte = torch.arange(-128, 128, dtype=torch.int8, device=device.CPU).view(2, -1)
     try:
-        found = transfer.download(_nibbles(transfer.upload(every_byte), high=False))
+        found = transfer.download(_nibbles(transfer.upload(every_byte)))
     except RuntimeError:
         return False
-    return torch.equal(found, (every_byte * 16).float())
+    return torch.equal(found, torch.stack([every_byte & -16, every_byte * 16], 2).flatten(1))

@@ -10,12 +10,13 @@ from devshim.runtime.fallback.repairs import Repair
 from devshim.runtime.signatures import Signature
 
 from . import (
-    accumulation,
     angles,
     batch_norm,
     common,
     composites,
     convolution,
+    float16_arithmetic,
+    float16_products,
     foreach,
     indexing,
     layers,
@@ -28,11 +29,13 @@ from . import (
     rows,
     sampling,
     shapes,
+    widening,
 )
 
 _KINDS = (
-    accumulation,
+    widening,
     pointwise,
+    float16_arithmetic,
     angles,
     reductions,
     sampling,
@@ -40,6 +43,7 @@ _KINDS = (
     rows,
     shapes,
     matmul,
+    float16_products,
     pooling,
     layers,
     batch_norm,

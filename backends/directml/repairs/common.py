@@ -13,12 +13,14 @@ from devshim.runtime.fallback.host import on_host
 from devshim.runtime.fallback.repairs import Repair
 from devshim.runtime.signatures import Signature
 
-from .. import device, float16, transfer
+from .. import device, transfer
 from ..allocation import stored_dtype
 from ..device import FLOATS, INTEGERS
 from ..storages import share_memory
 from ..tensor_subclasses import WrapperTensor
 from . import many_dimensions
+from .float16_arithmetic import ARITHMETIC, HOST_SCALAR
+from .widening import has_float16, in_float32
 
 LARGEST_EXACT_INTEGER = 2**24
 _COMPARISONS = frozenset("eq ne lt le gt ge isnan isinf".split())
@@ -51,7 +53,7 @@ _READ_STRIDES = frozenset(
     index _index_put_impl constant_pad_nd
     """.split()
 )
-# In float16 these lose nothing, or sum in float32 themselves.
+# In float16 these lose nothing, or have rows of their own for it.
 _SOUND_IN_FLOAT16 = frozenset(
     f"""
     {_MOVING} {_COMPARING} arange add sub mul div neg abs relu maximum minimum max min amax argmax argmin sort topk
@@ -63,7 +65,7 @@ _SOUND_IN_FLOAT16 = frozenset(
 
 def first(signature: Signature, family: str) -> list[Repair]:
     """The rows that come before an operator's own, which can then count on tensors that DirectML can take."""
-    rows = [_WRITES_TO_HOST, _HOST_INPUT]
+    rows = [_WRITES_TO_HOST, *([HOST_SCALAR] if family in ARITHMETIC else []), _HOST_INPUT]
     if "dtype" in signature.positional + signature.keywords:
         rows += [_BFLOAT16, _LACKING_DTYPE]
     if family not in _TAKE_EMPTY_TENSORS:
@@ -86,10 +88,7 @@ def last(signature: Signature, family: str) -> list[Repair]:
     rows = [Repair("", _INEXACT, lambda c: not inexact.isdisjoint(_value_types(c)))]
     if signature.scalars:
         rows.append(_LARGE_SCALAR)
-    rows.append(_FLOAT16_SCALAR if family in _SOUND_IN_FLOAT16 else _FLOAT16)
-    if family in ("add", "sub", "mul", "div"):
-        rows.append(_FLOAT16_GRADIENT)
-    return rows
+    return rows if family in _SOUND_IN_FLOAT16 else [*rows, _FLOAT16]
 
 
 @functools.cache
@@ -170,7 +169,8 @@ def _pointwise_types(call: Call) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _has_mixed_types(call: Call) -> bool:
-    if call.signature.takes_numbers and isinstance(call.get("other"), bool):
+    # DirectML would take `torch.div(2, x)` for `x / 2`.
+    if call.signature.takes_numbers and (isinstance(call.get("other"), bool) or isinstance(call.self, int | float)):
         return True
     if call.signature.takes_numbers and all(tensor.dtype is torch.float32 for tensor in call.inputs + call.outputs):
         return False
@@ -233,55 +233,9 @@ def _with_copied_operands(call: Call) -> Any:
     return call.again(**{name: map_tensors(lambda t: copies.get(id(t), t), call.arguments[name]) for name in names})
 
 
-def in_float32(call: Call) -> Any:
-    wide: dict[int, Tensor] = {}
-
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype is torch.float16 and id(tensor) not in wide:
-            wide[id(tensor)] = tensor.float()
-        return wide.get(id(tensor), tensor)
-
-    def blank(out: Tensor) -> Tensor:
-        return torch.empty_like(out, dtype=torch.float32) if out.dtype is torch.float16 else out
-
-    changes = {name: map_tensors(widen, call.arguments[name]) for name in call.signature.inputs}
-    changes |= {name: map_tensors(blank, call.arguments[name]) for name in call.signature.outs}
-    if call.get("dtype") is torch.float16:
-        changes["dtype"] = torch.float32
-    if call.get("input_dtype") is torch.float16:
-        changes["input_dtype"] = torch.float32
-    if call.get("half_to_float"):
-        changes["half_to_float"] = False
-    result = call.again(**changes)
-    for name in call.signature.written:
-        if name not in call.signature.results and call.arguments[name] is not None:
-            transfer.store(call.arguments[name], changes[name])
-    if call.outputs or call.inputs[0].dtype is not torch.float16:
-        return result
-    # As on CUDA, a layer's statistics stay in float32, and so do the gradients of float32 weights.
-    saves_statistics = call.signature.name in ("native_layer_norm", "native_batch_norm")
-    if saves_statistics or (isinstance(result, tuple) and any(tensor.dtype is torch.float32 for tensor in call.inputs)):
-        return (map_tensors(Tensor.half, result[0]), *result[1:])
-    return map_tensors(lambda tensor: tensor.half() if tensor.dtype is torch.float32 else tensor, result)
-
-
 def _numbers(call: Call) -> list[Any]:
     values = [call.arguments[name] for name in call.signature.inputs + call.signature.scalars]
     return [value for value in values if isinstance(value, int | float)]
-
-
-def _has_float16(call: Call) -> bool:
-    return any(tensor.dtype is torch.float16 for tensor in call.inputs + call.outputs)
-
-
-def _scales_float16(call: Call) -> bool:
-    scales = call.signature.name.removesuffix("_") in ("add", "sub", "mul", "div", "arange")
-    return scales and _has_float16(call) and (not call.inputs or any(number != 1 for number in _numbers(call)))
-
-
-def _rounds_gradient_badly(call: Call) -> bool:
-    """The bias adds up where a gradient's terms cancel, and GradScaler counts on an overflow to give infinity."""
-    return _has_float16(call) and device.is_in_backward() and not float16.arithmetic_is_exact()
 
 
 _WRITES_TO_HOST = Repair("", "it writes to a tensor on the CPU", lambda c: any(out.is_cpu for out in c.outputs))
@@ -316,6 +270,4 @@ _LARGE_SCALAR = Repair(
     "a large integer is rounded to float32",
     lambda c: any(abs(n) > LARGEST_EXACT_INTEGER for n in _numbers(c)) and not INTEGERS.isdisjoint(_value_types(c)),
 )
-_FLOAT16 = Repair("", "float16 is summed in float16", _has_float16, in_float32)
-_FLOAT16_SCALAR = Repair("", "a number is rounded to float16 first", _scales_float16, in_float32)
-_FLOAT16_GRADIENT = Repair("", "float16 is rounded toward zero", _rounds_gradient_badly, in_float32)
+_FLOAT16 = Repair("", "float16 is summed in float16", has_float16, in_float32)

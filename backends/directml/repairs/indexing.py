@@ -17,6 +17,10 @@ def _masked_fill(call: Call) -> Tensor:
     return torch.where(call.mask.expand(call.self.shape), value, call.self)
 
 
+def _has_other_value(call: Call) -> bool:
+    return isinstance(call.value, Tensor) and not call.value.dim() and call.value.dtype is not call.self.dtype
+
+
 def _broadcast_mask(call: Call) -> Tensor:
     values, mask = torch.broadcast_tensors(call.self, call.mask)
     return call.again(self=values.contiguous(), mask=mask.contiguous())  # type: ignore[no-any-return]
@@ -71,6 +75,8 @@ def _lies_within(indices: Tensor, length: int) -> bool:
 
 REPAIRS = [
     Repair("masked_fill", "more than 4 dimensions are refused", lambda c: c.self.dim() > 4, _masked_fill),
+    Repair("masked_fill", "a value of another dtype is refused", _has_other_value, _masked_fill),
+    Repair("fill", "a tensor is not cast first", _has_other_value, lambda c: c.again(value=c.value.to(c.self.dtype))),
     Repair("masked_select", "it does not broadcast", lambda c: c.self.shape != c.mask.shape, _broadcast_mask),
     Repair("nonzero", "the columns are not contiguous", None, lambda c: c.run_original().T.contiguous().T),
     Repair("_unique2", "its kernel works on the CPU, puts NaN first, and may kill the process"),

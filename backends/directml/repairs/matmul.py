@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from devshim.runtime.fallback.calls import Call, map_tensors
+from devshim.runtime.fallback.calls import Call
 from devshim.runtime.fallback.repairs import Repair
 
-from .. import raw
-from ..device import FLOATS, MAX_DIMENSIONS, aten, inside_kernel, is_in_backward, without_autocast
-from ..raw import constant
+from .. import float16, raw
+from ..device import FLOATS, MAX_DIMENSIONS, aten, inside_kernel, without_autocast
 from ..tensor_subclasses import dml_view
 from .helpers import MISSING, floats, is_inference, is_plain
 
@@ -25,6 +23,8 @@ _composite_linear = functools.partial(aten.linear.default._op_dk, torch._C.Dispa
 def _are_fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     dtype = x.dtype
     if not (dtype in FLOATS and is_plain(x, dtype) and is_plain(weight, dtype) and x.numel() and weight.numel()):
+        return False
+    if dtype is torch.float16 and not float16.products_are_exact():
         return False
     shapes_agree = weight.dim() == 2 and x.dim() <= MAX_DIMENSIONS and x.shape[-1:] == weight.shape[1:]
     return shapes_agree and (bias is None or (is_plain(bias, dtype) and bias.shape == weight.shape[:1]))
@@ -44,27 +44,17 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _addmv(call: Call) -> Tensor:
-    return _scaled_sum(call, torch.mm(call.mat, call.vec[:, None])[:, 0])
+    return scaled_sum(call, torch.mm(call.mat, call.vec[:, None])[:, 0])
 
 
 def _addbmm(call: Call) -> Tensor:
-    return _scaled_sum(call, torch.bmm(call.batch1, call.batch2).sum(0))
+    return scaled_sum(call, torch.bmm(call.batch1, call.batch2).sum(0))
 
 
-def _scaled_sum(call: Call, product: Tensor) -> Tensor:
+def scaled_sum(call: Call, product: Tensor) -> Tensor:
     product = product if call.alpha == 1 else product * call.alpha
     # With beta=0, even a NaN in the input is ignored.
     return torch.add(product, call.self, alpha=call.beta) if call.beta else product
-
-
-def _is_float16_gradient(call: Call) -> bool:
-    return call.inputs[0].dtype is torch.float16 and is_in_backward()
-
-
-def _overflowing(product: Tensor) -> Tensor:
-    """GradScaler counts on infinity. In a forward pass the largest number may be meant, as in attention masks."""
-    is_largest = product.abs() == constant(torch.finfo(torch.float16).max, torch.float16)
-    return torch.where(is_largest, product * constant(math.inf, torch.float16), product)
 
 
 def _scaled_mm(
@@ -97,12 +87,6 @@ KERNELS: dict[str, Callable[..., Any]] = {"_scaled_mm": _scaled_mm, "linear": _l
 REPAIRS = [
     # The CPU then raises torch's own error.
     Repair("mm addmm bmm baddbmm dot", "mixed dtypes are not refused", lambda c: len({x.dtype for x in c.inputs}) > 1),
-    Repair(
-        "mm bmm convolution_backward_overrideable",
-        "a float16 overflow gives the largest number",
-        _is_float16_gradient,
-        lambda c: map_tensors(_overflowing, c.run_original()),
-    ),
     Repair("addmv", MISSING, floats, _addmv),
     Repair("addbmm", MISSING, floats, _addbmm),
     Repair("linear", "out= needs a batch", None, lambda c: torch.nn.functional.linear(c.input, c.weight, c.bias)),

@@ -37,7 +37,7 @@ class Shader:
     ) -> None:
         """`out` is register u0, and the inputs follow. The first of several has the dtype of `out`, and a lone one not.
 
-        All are contiguous tensors of DirectML's own, and none is empty.
+        All are tensors of DirectML's own, and none is empty. The shader gets the address of the first element.
         """
         carriers = _carriers(tuple([None if tensor is None else tensor.dtype for tensor in inputs]))
         heads = [None if tensor is None else dml_view(tensor, (1,), (1,)) for tensor in (out, *inputs)]

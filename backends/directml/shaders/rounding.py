@@ -7,8 +7,8 @@ from torch import Tensor
 from ..tensor_subclasses import OffsetView
 from . import launch
 
-_THREADS = 256
-# Set once a quantized layer has had the shaders tried. This one alone is not worth the time that a trial takes.
+THREADS = 256
+# Set once a quantized layer has had the shaders tried. Those for float16 alone are not worth a trial's time.
 is_enabled = False
 
 
@@ -17,9 +17,13 @@ def takes(target: Tensor) -> bool:
     return is_enabled and not isinstance(target, OffsetView) and target.is_contiguous() and target.numel() < 2**30
 
 
+def groups_for(count: int) -> int:
+    return min(-(-count // (2 * THREADS)), launch.MAX_GROUPS)
+
+
 def round_into(target: Tensor, wide: Tensor) -> Tensor:
     """`wide` is contiguous, and of DirectML's own."""
     count = target.numel()
-    groups = min(-(-count // (2 * _THREADS)), launch.MAX_GROUPS)
-    launch.load("rounding", THREADS=_THREADS)((groups, 1), target, [wide], (count, groups))
+    groups = groups_for(count)
+    launch.load("rounding", THREADS=THREADS)((groups, 1), target, [wide], (count, groups))
     return target

@@ -17,7 +17,7 @@ from devshim.quantization.weight import PackedWeight
 
 from .. import device, raw, transfer
 from ..video_memory import Adapter
-from . import library, matmul, rounding
+from . import arithmetic, library, matmul, rounding
 
 _TRIAL = f"""
 print("{probe.IMPORTING}")
@@ -60,10 +60,22 @@ def try_shaders() -> None:
             if not (error := (found - expected).norm() / expected.norm()) < limit:
                 raise ArithmeticError(f"the shader is wrong by {error:.2g} on a {weight.name} layer")
         print(weight.name, "works")  # A child that stays silent for too long is ended.
+    _try_float16()
+
+
+def _try_float16() -> None:
     wide = torch.randn(1001) * 2.0 ** torch.randint(-26, 17, (1001,))
     narrow = rounding.round_into(raw.empty(wide.shape, torch.float16), transfer.upload(wide))
     if not torch.equal(transfer.download(narrow), wide.half()):
         raise ArithmeticError("the shader does not round to the nearest float16")
+    # Sums of whole numbers are exact in any order.
+    x, weight, bias = (torch.randint(-200, 200, shape).half() for shape in ((9, 64), (33, 64), (33,)))
+    product = matmul.multiply_dense(transfer.upload(x), transfer.upload(weight).t(), transfer.upload(bias))
+    expected = torch.addmm(bias.float(), x.float(), weight.float().T).half()
+    for name in ("add", "mul"):
+        result = arithmetic.compute(name, product, transfer.upload(bias + 0.5), 1, None)
+        if result is None or not torch.equal(transfer.download(result), getattr(torch, name)(expected, bias + 0.5)):
+            raise ArithmeticError("the shaders' float16 arithmetic is wrong")
 
 
 def _samples() -> Iterator[Callable[[Callable[[Tensor], Tensor]], PackedWeight]]:

@@ -83,3 +83,9 @@ def test_an_int4_product_overflows_to_infinity(without_shaders):
     expected = (x.double() @ layer.matrix.T).half()
     torch.testing.assert_close(layer.to("cuda")(x.cuda()).cpu(), expected)
     assert expected.isinf().any() and not expected.isinf().all()
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_a_plain_product_is_rounded_to_the_nearest(name, without_shaders):
+    layer, x = sample(name, 256, 64).to("cuda"), torch.randn(3, 64).half().cuda()
+    assert torch.equal(layer(x).cpu(), layer(x.float()).cpu().half())

@@ -30,6 +30,7 @@ ON_DEVICE = {
     "full": (lambda x: torch.full((2,), 1.5, device=x.device), MATRIX),
     "eye": (lambda x: torch.eye(2, 3, device=x.device) @ x, MATRIX),
     "1 - x": (lambda x: 1 - x, MATRIX),
+    "a number in first place": (lambda x: torch.stack([torch.sub(3, x), torch.div(0.5, x)]), MATRIX),
     "bilinear": (lambda x: F.interpolate(x, (7, 4), mode="bilinear"), IMAGES),
     "bilinear corners": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True), IMAGES),
     "nearest": (lambda x: F.interpolate(x, scale_factor=1.7), IMAGES),

@@ -11,10 +11,15 @@ cbuffer Settings : register(b0) {
     uint tokens, inputs, outputs, group_size;
     uint x_is_half, scales_are_half, low_nibble_first, is_nested;
     uint has_group_indices, group_count, zero_offset, zero_mask;
+    uint has_bias;
 };
 
 // A step is the inputs that one word of a row holds.
+#if defined(DENSE)  // Four words, here.
+#define STEP 8
+#else
 #define STEP (32 / BITS)
+#endif
 #define MASK ((1u << BITS) - 1)
 
 float4 load_four(RWByteAddressBuffer buffer, uint index, bool is_half) {
@@ -44,6 +49,16 @@ void unpack(uint4 rows, uint step, out float4 weights[STEP]) {
     [unroll] for (uint index = 0; index < STEP; index++) {
         uint field = BITS == 4 && !low_nibble_first ? index ^ 1 : index;
         weights[index] = asint(words << (32 - BITS - field * BITS)) >> (32 - BITS);
+    }
+}
+
+#elif defined(DENSE)  // A float16 weight, with its bias in the place of scales.
+
+void unpack(uint4 rows, uint step, out float4 weights[STEP]) {
+    [unroll] for (uint index = 0; index < STEP; index += 2) {
+        uint4 words = gather(packed, (rows * inputs + step * STEP + index) / 2);
+        weights[index] = f16tof32(words);
+        weights[index + 1] = f16tof32(words >> 16);
     }
 }
 
@@ -177,6 +192,10 @@ void main(uint3 group : SV_GroupID, uint3 thread : SV_GroupThreadID) {
             float4 result = partial_sums[0][thread.x];
 #if defined(ROWWISE)
             [unroll] for (uint row = 0; row < 4; row++) result[row] *= load_one(scales, rows[row], scales_are_half);
+#elif defined(DENSE)
+            [branch] if (has_bias) {
+                [unroll] for (uint row = 0; row < 4; row++) result[row] += load_one(scales, rows[row], true);
+            }
 #endif
             store(first_token + token, first, result);
         }

@@ -10,9 +10,6 @@ cbuffer Settings : register(b0) {
 [numthreads(THREADS, 1, 1)]
 void main(uint3 thread : SV_DispatchThreadID) {
     [loop] for (uint first = thread.x * 2; first < count; first += groups * THREADS * 2) {
-        uint2 halves = to_half(asfloat(uint2(wide.Load(first * 4), wide.Load(min(first + 1, count - 1) * 4))).xyxy).xy;
-        // The other half of an odd last word may belong to another view.
-        [branch] if (first + 1 == count) halves.y = narrow.Load(first * 2) >> 16;
-        narrow.Store(first * 2, halves.x | halves.y << 16);
+        store_pair(narrow, first, count, asfloat(uint2(wide.Load(first * 4), wide.Load(min(first + 1, count - 1) * 4))));
     }
 }
