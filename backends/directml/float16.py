@@ -69,13 +69,12 @@ def _by_row(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _by_batch(x: Tensor, weight: Tensor) -> Tensor:
-    return raw.kernel(device.aten.bmm.out)(x[None], weight.T[None], out=raw.empty((1, len(x), len(weight)), x.dtype))
+    return raw.bmm(x[None], weight.T[None], out=raw.empty((1, len(x), len(weight)), x.dtype))
 
 
 def _by_convolution(x: Tensor, weight: Tensor) -> Tensor:
     images, filters = (tensor.view(len(tensor), -1, 2, 2) for tensor in (x, weight))
-    convolve = raw.kernel(device.aten.convolution_overrideable.default)
-    return convolve(images, filters, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    return raw.convolution(images, filters, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
 
 
 def ready_to_cast(wide: Tensor) -> Tensor:

@@ -60,4 +60,5 @@ add, mul, bitwise_and = kernel(aten.add.out), kernel(aten.mul.out), kernel(aten.
 mm, addmm = kernel(aten.mm.out), kernel(aten.addmm.out)
 where, index_select = kernel(aten.where.self), kernel(aten.index_select.default)
 threshold_backward = kernel(aten.threshold_backward.grad_input)
+bmm, convolution = kernel(aten.bmm.out), kernel(aten.convolution_overrideable.default)
 sum = kernel(aten.sum.IntList_out)

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..device import aten
-from .helpers import per_dimension
+from .. import raw
+from ..device import aten, inside_kernel
+from .helpers import is_inference, is_plain, per_dimension
 
 _original = functools.partial(aten.convolution.default._op_dk, torch._C.DispatchKey.Autograd)
+_accepted: set[tuple[Any, ...]] = set()
+_MAX_ACCEPTED = 1024
 
 
 def _depth_as_channels(volumes: Tensor, taps: int, stride: int, dilation: int) -> Tensor:
@@ -79,9 +82,28 @@ def _transposed_by_group(input: Tensor, weight: Tensor, bias: Tensor | None, set
     return torch.cat([aten.convolution(*part, *settings._replace(groups=1)) for part in parts], 1)
 
 
+def _convolve_planes(input: Tensor, weight: Tensor, bias: Tensor | None, *given: Any) -> Any:
+    """Once torch has accepted a layer's shapes and settings, its inference can go straight to DirectML."""
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    is_usual = weight.dim() == 4 and all(is_plain(each, torch.float32) and each.numel() for each in tensors)
+    # torch would first spell out a number that stands for both axes.
+    stride, padding, dilation, _, output_padding, groups = given
+    if not (is_usual and len(stride) == len(padding) == len(dilation) == len(output_padding) == 2):
+        return _original(input, weight, bias, *given)
+    layer = (*[each.shape for each in tensors], *stride, *padding, *dilation, *output_padding, groups)
+    if layer in _accepted:
+        with inside_kernel:
+            return raw.convolution(input, weight, bias, *given)
+    result = _original(input, weight, bias, *given)
+    if len(_accepted) >= _MAX_ACCEPTED:
+        _accepted.clear()
+    _accepted.add(layer)
+    return result
+
+
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *given: Any) -> Any:
     if weight.dim() < 5 and not given[_TRANSPOSED]:
-        return _original(input, weight, bias, *given)
+        return (_convolve_planes if is_inference() else _original)(input, weight, bias, *given)
     settings = _Settings._make(per_dimension(x, weight.dim() - 2) if isinstance(x, list) else x for x in given)
     if weight.dim() == 5 and input.numel():
         return _convolve_volumes(input, weight, bias, settings)

@@ -14,10 +14,13 @@ from torch import Tensor
 from devshim.runtime.fallback.calls import Call, run_original
 from devshim.runtime.fallback.repairs import Repair
 
-from .. import transfer
-from ..device import CPU, aten, without_autocast
+from .. import raw, transfer
+from ..device import CPU, aten, inside_kernel, without_autocast
 from ..raw import constant
 from .helpers import MISSING, as_batch, floats, per_dimension
+
+_eq, _lt, _gt = (raw.kernel(operator.Tensor_out) for operator in (aten.eq, aten.lt, aten.gt))
+_isnan, _raw_pool = raw.kernel(aten.isnan.default), raw.kernel(aten.max_pool2d_with_indices.default)
 
 
 @functools.lru_cache(maxsize=64)
@@ -125,7 +128,8 @@ def _has_partial_window(call: Call) -> bool:
 
 def _pool(call: Call, images: Tensor) -> tuple[Tensor, Tensor]:
     settings = (call.kernel_size, call.stride, call.padding, call.dilation, call.ceil_mode)
-    return run_original(aten.max_pool2d_with_indices.default, images, *settings)  # type: ignore[no-any-return]
+    with inside_kernel:
+        return _raw_pool(images, *settings)  # type: ignore[return-value]
 
 
 @functools.lru_cache(maxsize=64)
@@ -145,8 +149,9 @@ def _marks(images: Tensor) -> Tensor:
     Their maximum picks what torch picks: a window's last NaN, or its first element if all are minus infinity.
     """
     positions, negated = _positions(*images.shape[-2:])
-    is_lowest = images == constant(-math.inf, images.dtype)
-    return torch.where(images.isnan(), positions, torch.where(is_lowest, negated, constant(0)))
+    with inside_kernel:
+        is_lowest = _eq(images, constant(-math.inf, images.dtype), out=raw.empty(images.shape, torch.bool))
+        return raw.where(_isnan(images), positions, raw.where(is_lowest, negated, constant(0)))
 
 
 class _WantsIndices(threading.local):
@@ -159,8 +164,10 @@ _wants_indices = _WantsIndices()
 def _max_pool(call: Call) -> tuple[Tensor, Tensor]:
     values, indices = _pool(call, call.self)
     mark, zero = _pool(call, _marks(call.self))[0], constant(0)
-    values = torch.where(mark < zero, constant(-math.inf, values.dtype), values)
-    values = torch.where(mark > zero, constant(math.nan, values.dtype), values)
+    with inside_kernel:
+        for compare, value in ((_lt, -math.inf), (_gt, math.nan)):
+            is_marked = compare(mark, zero, out=raw.empty(mark.shape, torch.bool))
+            values = raw.where(is_marked, constant(value, values.dtype), values)
     if not _wants_indices.active:
         return values, indices
     indices = indices + _plane_offsets(*values.shape[:2], call.self.shape[-2:].numel())

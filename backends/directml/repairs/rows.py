@@ -125,7 +125,8 @@ def _fill_by_mask(call: Call) -> Tensor:
 
 def _embedding(call: Call) -> Tensor:
     rows = transfer.download(call.indices)
-    if rows.min() < 0 or rows.max() >= len(call.weight):
+    least, most = map(int, torch.aminmax(rows))  # Unlike `min` and `max`, it meets no guard.
+    if least < 0 or most >= len(call.weight):
         raise IndexError("index out of range in self")
     if call.weight.requires_grad:
         _looked_up[call.indices] = call.indices._version, rows

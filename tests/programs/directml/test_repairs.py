@@ -196,6 +196,37 @@ def test_linear_in_inference(shape, dtype, same_as_cpu):
     )
 
 
+@pytest.mark.parametrize("settings", [{}, {"stride": 2, "padding": (1, 0)}, {"dilation": 2, "groups": 3}], ids=str)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_convolution_in_inference(settings, has_bias, same_as_cpu):
+    layer = nn.Conv2d(3, 3, 2, bias=has_bias, **settings)
+
+    @torch.no_grad()
+    def repeatedly(x):
+        inputs = x, x * 2, x.mT.contiguous().mT, torch.cat([x, x])[2:]
+        return torch.stack([layer.to(x.device)(each) for each in inputs])
+
+    same_as_cpu(repeatedly, IMAGES.detach())
+
+
+def test_a_convolution_that_was_refused_is_refused_again():
+    for _ in range(2):
+        with torch.no_grad(), pytest.raises(RuntimeError, match="to have 2 channels"):
+            nn.Conv2d(2, 2, 1).cuda()(IMAGES.cuda())
+
+
+@pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"scale": -0.5}], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 1, 1, 1), (1, 2, 1, 3), (2, 3, 4)], ids=str)
+def test_attention_in_inference(shape, settings, same_as_cpu):
+    @torch.no_grad()
+    def attend(query, key, value):
+        layouts = (query, key, value), [torch.stack([x.mT, x.mT])[1].mT for x in (query, key, value)]
+        shared = query, key[:1], value[:1]
+        return torch.stack([F.scaled_dot_product_attention(*each, **settings) for each in (*layouts, shared)])
+
+    same_as_cpu(attend, torch.randn(shape), torch.randn(*shape[:-2], 6, shape[-1]), torch.randn(*shape[:-2], 6, 2))
+
+
 def test_linear_refuses_the_wrong_width():
     with torch.no_grad(), pytest.raises(RuntimeError, match="cannot be multiplied"):
         nn.Linear(2, 2).cuda()(torch.ones(2, 3).cuda())
