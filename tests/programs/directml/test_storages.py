@@ -84,3 +84,18 @@ def test_a_kernel_for_the_device_may_follow_one_for_the_cpu():
         torch.ops.late.step(torch.zeros(1, device="cuda", requires_grad=True))
     library.impl("step", lambda x: x + 2, "PrivateUse1")
     assert torch.ops.late.step(torch.zeros(1, device="cuda")).item() == 2
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.float64], ids=str)
+def test_views_still_share_memory_once_saved_and_loaded(dtype, is_zip, tmp_path):
+    def written_after_loading(x):
+        views = [x[:1].detach(), x.t(), x[1:, 2], nn.Parameter(x[2], requires_grad=False), x.clone(), x[:0]]
+        torch.save(views, tmp_path / "views.pt", _use_new_zipfile_serialization=is_zip)
+        loaded = torch.load(tmp_path / "views.pt", weights_only=True)
+        loaded[1].add_(7)
+        assert {view.device for view in loaded} == {x.device}
+        return [view.tolist() for view in loaded]
+
+    x = (torch.arange(12).view(3, 4) + (2**40 if dtype is torch.int64 else 0)).to(dtype)
+    assert written_after_loading(x.cuda()) == written_after_loading(x)
