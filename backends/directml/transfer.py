@@ -29,7 +29,11 @@ def _dml_copy(source: Tensor, target: Tensor) -> Tensor:
 
 def _upload_into(target: Tensor, host: Tensor, owner: Tensor) -> None:
     def transfer() -> Tensor:
-        _dml_copy(host, target)
+        if host.numel() == 1 and host.itemsize >= 4 and not isinstance(target, OffsetView):
+            # DirectML would fill the whole buffer, of which `target` may be only the start.
+            _copy_whole(target, _dml_copy(host, raw.empty(host.shape, host.dtype)))
+        else:
+            _dml_copy(host, target)
         return host
 
     known_values.remember(target, transfer, owner)
@@ -186,7 +190,12 @@ def _sum_of_bits(source: Tensor) -> Tensor:
 def _copy_64_bits(target: Tensor, source: Tensor) -> None:
     if not _is_whole(target):
         _copy_from_host(target, download(source))
-    elif source.dtype is torch.int64:
+    else:
+        _copy_whole(target, source)
+
+
+def _copy_whole(target: Tensor, source: Tensor) -> None:
+    if source.dtype is torch.int64:
         # Unlike a copy, this keeps every bit.
         source = dml_tensor(source)
         aten.bitwise_or.Tensor_out._op_dk(device.KEY, source, source, out=target)

@@ -1,11 +1,16 @@
 """Views share memory, and copies are exact."""
 
 import copy
+import functools
 import io
+import itertools
 
 import pytest
 import torch
 from torch import nn
+
+from devshim.backends.directml import known_values
+from devshim.backends.directml.device import DTYPES
 
 VIEWS = {
     "rows": lambda x: x[1:],
@@ -142,3 +147,30 @@ def test_a_change_of_offset_in_place_is_refused():
 )
 def test_an_operand_may_be_the_output(write, alias, shape, same_as_cpu):
     same_as_cpu(lambda x: write(x, alias(x)), torch.randn(shape))
+
+
+PARTS = [0, slice(1), slice(2), slice(3), slice(4), 1, slice(2, 3), slice(1, 3), slice(0, 4, 2), slice(0, 1, 2)]
+
+
+@pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
+def test_a_write_to_a_few_elements_leaves_the_rest_alone(dtype, with_known_values):
+    writes = [
+        lambda part, new: part.copy_(new),
+        lambda part, new: part.detach().copy_(new.to(part.device)),
+        lambda part, new: part.fill_(new.flatten()[0].item()),
+        lambda part, new: part.add_(new.to(part.device)),
+    ]
+    for where, write in itertools.product(PARTS, writes):
+        expected = (torch.arange(6) % 2 * 5).to(dtype)
+        found, new = expected.cuda(), torch.full(expected[where].shape, 2**40 + 3 if dtype is torch.int64 else 3)
+        for tensor in (expected, found):
+            write(tensor[where], new.to(dtype))
+        known_values.forget(found)
+        assert found.tolist() == expected.tolist(), (where, writes.index(write))
+
+
+def test_the_gradient_of_an_embedding_bag(same_as_cpu, with_known_values):
+    """torch numbers the bags by changing the first element of a tensor."""
+    rows, offsets = torch.arange(5), torch.tensor([0, 3])
+    bags = functools.partial(torch.nn.functional.embedding_bag, mode="sum")
+    same_as_cpu(bags, rows, torch.randn(5, 2, requires_grad=True), offsets, stays=False)
