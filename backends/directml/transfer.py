@@ -31,12 +31,24 @@ def _upload_into(target: Tensor, host: Tensor, owner: Tensor) -> None:
     def transfer() -> Tensor:
         if host.numel() == 1 and host.itemsize >= 4 and not isinstance(target, OffsetView):
             # DirectML would fill the whole buffer, of which `target` may be only the start.
-            _copy_whole(target, _dml_copy(host, raw.empty(host.shape, host.dtype)))
+            _copy_whole(target, _one_element(host))
         else:
             _dml_copy(host, target)
         return host
 
     known_values.remember(target, transfer, owner)
+
+
+def _one_element(host: Tensor) -> Tensor:
+    if host.is_floating_point():
+        return _dml_copy(host, raw.empty(host.shape, host.dtype))
+    return _integer(int(host), host.shape, host.dtype)
+
+
+@functools.lru_cache(maxsize=128)
+def _integer(value: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Each layer of a model comes up with the same positions and counts."""
+    return _dml_copy(torch.full(shape, value, dtype=dtype, device=CPU), raw.empty(shape, dtype))
 
 
 def download(tensor: Tensor) -> Tensor:
