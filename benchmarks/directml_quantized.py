@@ -17,7 +17,8 @@ from packing import FORMATS, relative_error, sample
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=["float16", "int4", "int8", "gptq4", "awq", "nf4"])
+    # float16 gets a shader only once a quantized layer has had them tried.
+    parser.add_argument("formats", nargs="*", default=["int4", "int8", "gptq4", "awq", "nf4", "float16"])
     parser.add_argument("--size", type=int, default=4096, help="the number of inputs, and of outputs")
     parser.add_argument("--plain", action="store_true", help="use DirectML's operators, as when the shaders cannot run")
     options = parser.parse_args()
