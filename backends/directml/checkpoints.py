@@ -13,7 +13,7 @@ from devshim.core.logging import warn_or_raise
 from devshim.core.patcher import Patcher
 from devshim.runtime import placement
 
-from . import device, saved_views, transfer
+from . import copied_views, device, saved_views, transfer
 from .tensor_subclasses import HostTensor, OffsetView
 
 # In a tensor's metadata, where torch ignores it. The file loads on the CPU without devshim, and here with it.
@@ -44,6 +44,7 @@ def _attributes(storage: Any) -> Any:
 def install(patcher: Patcher) -> None:
     _save_from_host(patcher)
     saved_views.install(patcher)
+    copied_views.install(patcher)
     _send_copies_to_other_processes(patcher)
     _rebuild_on_device(patcher, "_rebuild_tensor_v2", metadata_at=6)
     _rebuild_on_device(patcher, "_rebuild_tensor_v3", metadata_at=7)

@@ -36,7 +36,7 @@ def on_host(tensor: Tensor) -> Tensor:
     """What is saved for a tensor on the device."""
     if isinstance(tensor, HostTensor) and tensor.mirror is None and _saving.shared is not None:
         return tensor.host.detach()
-    whole = _saving.shared.get(_buffer(tensor) or 0) if _saving.shared else None
+    whole = _saving.shared.get(buffer_of(tensor) or 0) if _saving.shared else None
     if whole is None or _end(tensor) > len(whole):
         return tensor.detach().cpu()
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -59,7 +59,7 @@ def _shared_buffers(value: Any, pickle_module: Any, protocol: int) -> dict[int, 
 
     class Finder(pickle_module.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: Any) -> str | None:
-            if isinstance(item, Tensor) and (buffer := _buffer(item)) is not None:
+            if isinstance(item, Tensor) and (buffer := buffer_of(item)) is not None:
                 found[buffer][id(item)] = item
             return "skipped" if isinstance(item, Tensor) or torch.is_storage(item) else None
 
@@ -72,7 +72,7 @@ def _end(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) + span(tensor)
 
 
-def _buffer(tensor: Tensor) -> int | None:
+def buffer_of(tensor: Tensor) -> int | None:
     is_own = type(tensor) in (Tensor, torch.nn.Parameter, OffsetView) and device.holds(tensor)
     if not (is_own and tensor.numel()) or tensor.is_neg():
         return None

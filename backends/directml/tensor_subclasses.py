@@ -55,7 +55,7 @@ class WrapperTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         made = self.detach().clone()
-        made = nn.Parameter(made) if isinstance(self, nn.Parameter) else made
+        made = nn.Parameter(made, self.requires_grad) if isinstance(self, nn.Parameter) else made
         made.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
         return made.requires_grad_(self.requires_grad)
 

@@ -1,5 +1,7 @@
 """Libraries find tied weights by addresses and storages."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
@@ -99,3 +101,23 @@ def test_views_still_share_memory_once_saved_and_loaded(dtype, is_zip, tmp_path)
 
     x = (torch.arange(12).view(3, 4) + (2**40 if dtype is torch.int64 else 0)).to(dtype)
     assert written_after_loading(x.cuda()) == written_after_loading(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool, torch.float64], ids=str)
+def test_views_still_share_memory_in_a_deep_copy(dtype):
+    def written_after_copying(x):
+        views = [x[:1].clone()[:, :2], x[:1].detach(), x[1:, 2], x.t(), nn.Parameter(x[2], False), x[:0]]
+        views[1].note = ["kept"]
+        copies = copy.deepcopy(views)
+        copies[3].fill_(1), copies[2][1:].zero_()
+        return [view.tolist() for view in (*views, *copies)], copies[1].note
+
+    x = (torch.arange(12).view(3, 4) % 5 * (2**40 if dtype is torch.int64 else 1)).to(dtype)
+    assert written_after_copying(x.cuda()) == written_after_copying(x)
+
+
+def test_a_deep_copy_has_a_gradient_of_its_own():
+    x = torch.ones(3, device="cuda", requires_grad=True)
+    (2 * x).sum().backward()
+    (3 * (made := copy.deepcopy(x))).sum().backward()
+    assert (x.grad.tolist(), made.grad.tolist()) == ([2] * 3, [5] * 3)
