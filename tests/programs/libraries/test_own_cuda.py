@@ -56,8 +56,10 @@ def test_ctranslate2(tmp_path):
 def test_jpeg_decoding():
     io = pytest.importorskip("torchvision.io")
     data = io.encode_jpeg(torch.randint(256, (3, 16, 16), dtype=torch.uint8))
-    image, (other,) = io.decode_jpeg(data, device="cuda"), io.decode_jpeg([data], device=torch.device("cuda", 0))
-    assert image.is_cuda and other.is_cuda and torch.equal(image.cpu(), io.decode_jpeg(data))
+    image = io.decode_jpeg(data, device="cuda")
+    assert image.is_cuda and torch.equal(image.cpu(), io.decode_jpeg(data))
+    if torch.__version__ >= "2.5":  # Earlier torchvision takes no list.
+        assert io.decode_jpeg([data], device=torch.device("cuda", 0))[0].is_cuda
 
 
 @pytest.mark.parametrize("repository", ["kernels-community/flash-attn2", "someone/flash-attention-3"])
