@@ -6,6 +6,8 @@ import ctypes
 import functools
 from pathlib import Path
 
+from devshim.core.logging import log
+from devshim.core.state import state
 from devshim.custom_kernels import disk_cache, libraries
 from devshim.custom_kernels.cuda import toolchain
 
@@ -22,6 +24,8 @@ _FLAGS = """
     -fno-exceptions -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=off -w
 """
 _LANES = 8
+# GCC takes about a second for each thousand.
+_QUIET_LINES, _MOST_LINES = 5_000, 100_000
 
 Shape = tuple[int, int, int]
 
@@ -45,6 +49,10 @@ def _compiled(packed: bytes, table: int, shape: Shape, has_any_width: bool) -> i
 
     def build() -> bytes:
         source = translate(Listing.unpack(packed, table), shape, has_any_width)
+        if (lines := source.count("\n")) > _MOST_LINES:
+            raise UnsupportedError("it is too long")
+        if lines > _QUIET_LINES and not state.options.quiet:
+            log(f"compiling a large CUDA kernel to vectors, once (about {lines // 1000} s)")
         folders = [f"-I{folder}" for folder in (Path(__file__).parent / "csrc", toolchain.HOME / "runtime")]
         flags = [*_FLAGS.split(), compiler.for_processor, *folders]
         return libraries.output_of([*command, *flags, "kernel.cpp", "-lm"], {"kernel.cpp": source.encode()})
