@@ -14,7 +14,7 @@ def quoted_messages():
 
 def texts_in_source():
     """Each string, with … for each part that an f-string fills in."""
-    yield from (path.read_text() for path in (ROOT / "devshim").rglob("*.cpp"))
+    yield from (path.read_text() for path in (ROOT / "devshim/custom_kernels/cuda/runtime").iterdir())
     for folder in ("devshim", "backends", "patches"):
         for path in (ROOT / folder).rglob("*.py"):
             nodes = list(ast.walk(ast.parse(path.read_bytes())))

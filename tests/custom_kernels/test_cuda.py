@@ -73,6 +73,12 @@ def test_with_clang(project, folder):
 
 
 @pytest.mark.slow
+def test_more_random_kernels(project):
+    folder = PROGRAMS / "cuda_kernels"
+    project.suite(folder, folder / "test_generated.py", env={"DEVSHIM_TEST_SEEDS": "3-40"})
+
+
+@pytest.mark.slow
 def test_with_the_fibers_of_other_processors(project):
     project.suite(PROGRAMS / "cuda_kernels", env={"CXX": f"{toolchain.command()[0]} -DDEVSHIM_PORTABLE_FIBERS"})
 

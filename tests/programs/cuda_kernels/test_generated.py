@@ -8,7 +8,7 @@ import pytest
 import torch
 from conftest import COMPILER
 
-SEEDS = range(*map(int, os.environ.get("DEVSHIM_TEST_SEEDS", "0-6").split("-")))
+SEEDS = range(*map(int, os.environ.get("DEVSHIM_TEST_SEEDS", "0-3").split("-")))
 # Otherwise these kernels stop, as test_arithmetic.py shows.
 __test__ = COMPILER.has_vectors or COMPILER.is_clang
 
