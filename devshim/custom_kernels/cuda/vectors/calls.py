@@ -15,8 +15,20 @@ _LIBRARY = re.compile(
     r"(a?(sin|cos|tan)h?|atan2|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow|cbrt|hypot|erfc?|[lt]gamma|[jy][01n]|fmod"
     r"|remainder|l{0,2}(round|rint)|nearbyint|floor|ceil|trunc|fmin|fmax|fdim|ldexp|scalbl?n|nextafter|copysign)f?"
 )
-# devshim::fail, devshim::unsupported, and devshim::atomically.
-_FOR_EACH_THREAD = re.compile(r"_ZN7devshim(4fail|11unsupported|10atomically).*|__assert_fail|printf")
+# devshim::fail and devshim::unsupported, and the C library's. No other thread sees an error or printed text.
+_REPORT = re.compile(r"_ZN7devshim(4fail|11unsupported).*|__assert_fail|printf")
+# devshim::atomically, and its instances that add floats.
+_ATOMIC = "_ZN7devshim10atomically"
+_FLOAT_ADDITIONS = f"{_ATOMIC}ILb1Ef", f"{_ATOMIC}ILb1Ed"
+
+
+def only_reports(value: Value) -> bool:
+    return value.op == "call" and not value.args[0].detail.startswith(_ATOMIC)
+
+
+def is_float_addition(value: Value) -> bool:
+    """Whether it calls atomicAdd."""
+    return value.op == "call" and value.args[0].detail.startswith(_FLOAT_ADDITIONS)
 
 
 def emit(builder: Builder, name: str, registers: dict[str, Value], type: str) -> Value:
@@ -28,7 +40,7 @@ def emit(builder: Builder, name: str, registers: dict[str, Value], type: str) ->
         return builder.emit(_OWN[name], type, *floats)
     if _LIBRARY.fullmatch(name):
         return builder.emit("library", type, *integers, *floats, detail=name)
-    if _FOR_EACH_THREAD.fullmatch(name):
+    if _REPORT.fullmatch(name) or name.startswith(_ATOMIC):
         return builder.emit("call", type, leaf("symbol", "u64", name), *integers, *floats)
     match name:
         case "_ZN7devshim7barrierEb":

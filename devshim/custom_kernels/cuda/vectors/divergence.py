@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterable
 
+from .calls import only_reports
 from .graph import Graph
 from .ir import AMONG_BLOCK, AMONG_WARP, EFFECTS, LEAVES, Block, Edge, UnsupportedError, Value
 
@@ -140,7 +141,7 @@ class Divergence:
         waiting = [
             block
             for block in self._graph.blocks
-            if any(value.op in EFFECTS and not _only_reports(value) for value in block.values)
+            if any(value.op in EFFECTS and not only_reports(value) for value in block.values)
         ]
         while waiting:
             if (block := waiting.pop()) not in found:
@@ -172,8 +173,3 @@ def _may_poll(value: Value) -> bool:
     if value.op == "call":
         return not (len(value.args) == 4 and value.args[2].op == "parameter")
     return value.op == "load" and value.detail.is_volatile
-
-
-def _only_reports(value: Value) -> bool:
-    """No other thread sees an error or printed text."""
-    return value.op == "call" and "atomically" not in value.args[0].detail

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import re
 
 from .builder import Builder
 from .conversions import restore_unsigned_conversions
@@ -13,7 +12,7 @@ from .listing import Listing
 from .simplify import rewrite, simplify
 
 _LONGEST_COPY = 4096
-_FLOAT_ADD = re.compile(r"_ZN7devshim10atomicallyILb1E[fd]")
+_BUILT_IN = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 
 
 def lower(entry: Block, listing: Listing, shape: tuple[int, ...]) -> None:
@@ -30,15 +29,10 @@ def lower(entry: Block, listing: Listing, shape: tuple[int, ...]) -> None:
         if value.op in ("unknown", "refused"):
             raise UnsupportedError(value.detail)
     for name in {each.detail for block in graph.blocks for each in block.operands() if each.op == "symbol"}:
-        if name in ("threadIdx", "blockIdx", "blockDim", "gridDim"):
+        if name in _BUILT_IN:
             raise UnsupportedError(f"the address of {name}")
         if name in listing.symbols and not listing.symbols[name] and not listing.address_of(name):
             raise UnsupportedError(f"the symbol {name}, which GCC dropped")
-
-
-def is_float_addition(value: Value) -> bool:
-    """Whether it calls atomicAdd."""
-    return value.op == "call" and _FLOAT_ADD.match(value.args[0].detail) is not None
 
 
 def _copies(builder: Builder, value: Value) -> Value | None:
@@ -67,7 +61,7 @@ def _known_load(builder: Builder, value: Value, listing: Listing, shape: tuple[i
     name = base.detail if base.op == "symbol" else ""
     if name.startswith(".LC") and (address := listing.address_of(name)) and 0 <= offset <= 64 - size:
         return constant(int.from_bytes(ctypes.string_at(address + offset, size), "little"), value.type)
-    if name not in ("threadIdx", "blockIdx", "blockDim", "gridDim") or offset % 4 or not 0 <= offset <= 12 - size:
+    if name not in _BUILT_IN or offset % 4 or not 0 <= offset <= 12 - size:
         return None
 
     def field(axis: int) -> Value:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .calls import is_float_addition
 from .divergence import Divergence, Kind
 from .graph import Graph
 from .ir import AMONG_BLOCK, AMONG_WARP, LEAVES, Block, Value
-from .lowering import is_float_addition
 
 _WRITES = {"store", "call", "call_once", "fence"}
 
